@@ -1,0 +1,40 @@
+//! Archives as a member table over one or two flat files. No member name ever reaches a disk.
+//!
+//! A tar is read to its end, and a compressed one is written out once, whole, as the *pack*. Of a zip only the
+//! central directory is read; [`zip::extract`] later inflates members into their places in the pack.
+
+mod builder;
+mod codec;
+mod tar;
+mod tree;
+mod unpack;
+pub mod zip;
+
+pub use builder::{Builder, Member};
+pub use tree::{Body, Data, Extent, Node, Store, Time, Tree, Zipped};
+pub use unpack::{Input, unpack};
+
+use crate::error::{Cause, Fault};
+
+pub const MAX_UNPACKED_BYTES: u64 = 1 << 40;
+
+fn damaged(reason: impl std::fmt::Display) -> Fault {
+    Cause::Damaged.fault(format!("the archive is damaged: {reason}"))
+}
+
+fn cut_off() -> Fault {
+    Cause::Damaged.fault("the archive is cut off before its end")
+}
+
+fn refused_member(path: &[u8], reason: impl std::fmt::Display) -> Fault {
+    Cause::Damaged.fault(format!("the member `{}` {reason}", String::from_utf8_lossy(path)))
+}
+
+/// A decoder's complaint is about the archive, unless it only passes on a fault of its input.
+fn decoding_fault(error: std::io::Error) -> Fault {
+    match error.downcast::<Fault>() {
+        Ok(fault) => fault,
+        Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => cut_off(),
+        Err(error) => damaged(error),
+    }
+}

@@ -1,0 +1,161 @@
+//! Decides by content what an archive is, and reads it into a table and a pack.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
+
+use super::codec::Codec;
+use super::{Builder, Data, MAX_UNPACKED_BYTES, Member, Store, Tree, decoding_fault, tar, zip};
+use crate::error::{Cause, Fault, Result};
+
+/// Small enough to still be in the processor's cache when it is written.
+const CHUNK_BYTES: usize = 512 << 10;
+const CHUNKS_IN_FLIGHT: usize = 8;
+const TAR_SUFFIXES: [&str; 6] = [".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"];
+
+/// An archive whose bytes may still be arriving.
+pub trait Input: Sync {
+    fn file(&self) -> &File;
+    fn size(&self) -> u64;
+    /// Waits until `range` is in the file.
+    fn need(&self, range: Range<u64>) -> Result<()>;
+    /// Waits until the byte at `offset` is in the file, with all after it on their way. Returns where they end so far.
+    fn need_from(&self, offset: u64) -> Result<u64>;
+    /// Waits until the pack may grow to `size`.
+    fn reserve(&self, size: u64) -> Result<()>;
+}
+
+/// With a `pattern`, a zip shows only the matching members, and itself under `name`.
+pub fn unpack(input: &impl Input, pack: &File, name: &str, pattern: Option<&str>) -> Result<Tree> {
+    let mut head = vec![0; input.size().min(2 * tar::BLOCK as u64) as usize];
+    input.need(0..head.len() as u64)?;
+    input.file().read_exact_at(&mut head, 0)?;
+    let raw = BufReader::with_capacity(CHUNK_BYTES / 2, Sequential { input, position: 0, available: 0 });
+    if tar::has_header(&head) || tar::may_be_empty(&head) && !zip::is_likely(name) {
+        return tar::index(raw, Store::Raw)?.finish();
+    }
+    match Codec::detect(&head) {
+        Some(codec) => decompress(codec, raw, input, pack, name),
+        None => zip::index(input, &head, name, pattern),
+    }
+}
+
+/// One thread decodes while this one writes the pack and reads the headers.
+fn decompress(codec: Codec, raw: impl BufRead + Send, input: &impl Input, pack: &File, name: &str) -> Result<Tree> {
+    std::thread::scope(|scope| {
+        let ((full, chunks), (spent, empty)) = (sync_channel(CHUNKS_IN_FLIGHT), channel());
+        scope.spawn(move || {
+            if let Err(error) = decode(codec, raw, &full, &empty) {
+                let _ = full.send(Err(decoding_fault(error)));
+            }
+        });
+        let (chunk, crc) = Default::default();
+        let mut stream = Packing { input, pack, chunks, spent, chunk, consumed: 0, written: 0, crc };
+        let head = stream.fill_buf()?;
+        let lower = name.to_ascii_lowercase();
+        let stem = lower.strip_suffix(codec.suffix()).filter(|stem| !matches!(*stem, "" | "." | ".."));
+        let named_tar = TAR_SUFFIXES.iter().any(|suffix| stem.unwrap_or(&lower).ends_with(suffix));
+        let builder = if tar::has_header(head) || named_tar && tar::may_be_empty(head) {
+            tar::index(&mut stream, Store::Pack)?
+        } else if named_tar {
+            return Err(Cause::Damaged.fault("it is named as a tar, but what it holds once decompressed is no tar"));
+        } else {
+            let size = io::copy(&mut stream, &mut io::sink())?;
+            let mut builder = Builder::default();
+            let inner = &name.as_bytes()[..stem.map_or(name.len(), str::len)];
+            builder.add(inner, None, Member::File { size, data: Data::Flat(Store::Pack, 0) })?;
+            builder
+        };
+        Ok(Tree { pack_size: stream.written, whole_pack_crc: Some(stream.crc.finalize()), ..builder.finish()? })
+    })
+}
+
+/// Sends full chunks, then a last short one.
+fn decode(
+    codec: Codec,
+    mut raw: impl BufRead,
+    full: &SyncSender<Result<Vec<u8>>>,
+    empty: &Receiver<Vec<u8>>,
+) -> io::Result<()> {
+    let (mut chunk, mut filled) = (vec![0; CHUNK_BYTES], 0);
+    codec.decode_all(&mut raw, |stream| {
+        loop {
+            match stream.read(&mut chunk[filled..])? {
+                0 => return Ok(()),
+                read => filled += read,
+            }
+            if filled == CHUNK_BYTES {
+                let mut next = empty.try_recv().unwrap_or_default();
+                next.resize(CHUNK_BYTES, 0);
+                full.send(Ok(std::mem::replace(&mut chunk, next))).map_err(io::Error::other)?;
+                filled = 0;
+            }
+        }
+    })?;
+    chunk.truncate(filled);
+    full.send(Ok(chunk)).map_err(io::Error::other)
+}
+
+struct Sequential<'a, I> {
+    input: &'a I,
+    position: u64,
+    available: u64,
+}
+
+impl<I: Input> Read for Sequential<'_, I> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.position == self.available && self.position < self.input.size() {
+            self.available = self.input.need_from(self.position)?;
+        }
+        let length = (self.available - self.position).min(buffer.len() as u64) as usize;
+        self.input.file().read_exact_at(&mut buffer[..length], self.position).map_err(Fault::from)?;
+        self.position += length as u64;
+        Ok(length)
+    }
+}
+
+/// The decoded stream, written to the pack as it is read.
+struct Packing<'a, I> {
+    input: &'a I,
+    pack: &'a File,
+    chunks: Receiver<Result<Vec<u8>>>,
+    spent: Sender<Vec<u8>>,
+    chunk: Vec<u8>,
+    consumed: usize,
+    written: u64,
+    crc: crc32fast::Hasher,
+}
+
+impl<I: Input> BufRead for Packing<'_, I> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if self.consumed == self.chunk.len()
+            && let Ok(next) = self.chunks.recv()
+        {
+            let _ = self.spent.send(std::mem::replace(&mut self.chunk, next?));
+            self.consumed = 0;
+            let end = self.written + self.chunk.len() as u64;
+            if end > MAX_UNPACKED_BYTES {
+                return Err(Cause::Damaged.fault("the archive unpacks to more than the limit of 1 TiB").into());
+            }
+            self.input.reserve(end)?;
+            self.crc.update(&self.chunk);
+            self.pack.write_all_at(&self.chunk, self.written).map_err(Fault::from)?;
+            self.written = end;
+        }
+        Ok(&self.chunk[self.consumed..])
+    }
+
+    fn consume(&mut self, amount: usize) {
+        self.consumed += amount;
+    }
+}
+
+impl<I: Input> Read for Packing<'_, I> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.fill_buf()?.read(buffer)?;
+        self.consume(read);
+        Ok(read)
+    }
+}

@@ -1,0 +1,144 @@
+//! One cache directory: its layout, lock, free space and health.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use rustix::fs::{AtFlags, CWD, StatxFlags};
+
+use crate::config::Config;
+use crate::error::{Cause, During, Fault, Result};
+use crate::fetch::Epoch;
+use crate::text;
+
+/// The version of everything under a cache directory.
+const FORMAT: &str = "v1";
+const AREAS: [&str; 3] = ["resources", "containers", "scratch"];
+const DEFAULT_FLOOR: u64 = 1 << 30;
+
+pub struct Disk {
+    pub directory: PathBuf,
+    root: PathBuf,
+    pub(super) epoch: Epoch,
+    device: u64,
+    floor: u64,
+    pub(super) reserved: AtomicU64,
+    failed: AtomicBool,
+}
+
+impl Disk {
+    /// Makes the layout and takes the lock, or returns `None` if another node has it.
+    pub fn lock(directory: &Path) -> Result<Option<File>> {
+        let attempt = || -> Result<Option<File>> {
+            let (root, mut builder) = (directory.join(FORMAT), DirBuilder::new());
+            builder.recursive(true).mode(0o700).create(&root)?;
+            let metadata = std::fs::symlink_metadata(&root)?;
+            if !metadata.is_dir() || metadata.uid() != rustix::process::geteuid().as_raw() {
+                return Err(Fault::other(format!("`{}` belongs to another user", root.display())));
+            }
+            rustix::fs::chmod(&root, rustix::fs::Mode::RWXU)?;
+            AREAS.iter().try_for_each(|area| builder.create(root.join(area)))?;
+            // Opened for writing, which NFS needs for an exclusive lock.
+            let lock = File::options().append(true).create(true).open(root.join("lock"))?;
+            match lock.try_lock() {
+                Ok(()) => Ok(Some(lock)),
+                Err(TryLockError::WouldBlock) => Ok(None),
+                Err(TryLockError::Error(error)) => Err(error.into()),
+            }
+        };
+        attempt().during(|| format!("Cannot use the cache directory `{}`", directory.display()))
+    }
+
+    pub fn open(directory: &Path, config: &Config) -> Result<Self> {
+        let root = directory.join(FORMAT);
+        let unique_mount_id = StatxFlags::from_bits_retain(libc::STATX_MNT_ID_UNIQUE);
+        let mount_id =
+            rustix::fs::statx(CWD, &root, AtFlags::empty(), StatxFlags::MNT_ID | unique_mount_id)?.stx_mnt_id;
+        let epoch = u128::from_str_radix(&text::fingerprint(&(boot_id()?, mount_id))?, 16).map_err(Fault::other)?;
+        let space = rustix::fs::statvfs(&root)?;
+        let floor = config.min_free.map_or(DEFAULT_FLOOR.min(space.f_blocks * space.f_frsize / 20), |floor| floor.0);
+        let (directory, epoch) = (directory.to_owned(), Epoch(epoch));
+        let device = root.metadata()?.dev();
+        Ok(Self { directory, root, epoch, device, floor, reserved: 0.into(), failed: false.into() })
+    }
+
+    pub fn resources(&self) -> PathBuf {
+        self.root.join("resources")
+    }
+
+    pub(super) fn resource_file(&self, id: &str, extension: &str) -> PathBuf {
+        self.root.join(format!("resources/{id}.{extension}"))
+    }
+
+    pub fn containers(&self) -> PathBuf {
+        self.root.join("containers")
+    }
+
+    pub fn scratch(&self) -> PathBuf {
+        self.root.join("scratch")
+    }
+
+    pub fn log(&self) -> PathBuf {
+        self.root.join("node.log")
+    }
+
+    pub fn available(&self) -> u64 {
+        rustix::fs::statvfs(&self.root).map_or(0, |space| space.f_bavail.saturating_mul(space.f_frsize))
+    }
+
+    /// What may still be written; negative below the floor.
+    pub fn headroom(&self) -> i128 {
+        i128::from(self.available()) - i128::from(self.floor) - i128::from(self.reserved())
+    }
+
+    pub(super) fn reserved(&self) -> u64 {
+        self.reserved.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn shares_space_with(&self, other: &Self) -> bool {
+        self.device == other.device
+    }
+
+    pub fn full(&self, needed: u64) -> Fault {
+        let (needed, free, floor) = (text::size(needed), text::size(self.available()), text::size(self.floor));
+        let place = self.directory.display();
+        Cause::Full
+            .fault(format!(
+                "no space left in `{place}`: {needed} are needed, {free} are free, and the free-space floor is {floor}"
+            ))
+            .hint("Remove containers, free some of the disk, or lower `min_free` in the node's config")
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failed.load(Ordering::Relaxed)
+    }
+
+    /// Tries the disk. One that fails is not used again until the server restarts; being full is no failure.
+    pub fn check(&self) -> bool {
+        if !self.has_failed() {
+            let probe = self.resources().join("probe");
+            let passing = [libc::ENOSPC, libc::EDQUOT, libc::EMFILE, libc::ENFILE, libc::ENOMEM];
+            let result = File::create(&probe).map(|_| drop(std::fs::remove_file(&probe)));
+            if let Some(error) = result.err().filter(|error| !passing.contains(&error.raw_os_error().unwrap_or(0))) {
+                tracing::error!(directory = ?self.directory, %error, "a cache directory has failed and is dropped");
+                self.failed.store(true, Ordering::Relaxed);
+            }
+        }
+        !self.has_failed()
+    }
+
+    pub(super) fn leased_serials(&self) -> u64 {
+        std::fs::read_to_string(self.root.join("serials")).ok().and_then(|text| text.parse().ok()).unwrap_or(0)
+    }
+
+    /// Numbers only grow, so writing over the old one needs no truncation that a crash could interrupt.
+    pub(super) fn lease_serials(&self, end: u64) -> Result<()> {
+        let mut file = fs_err::OpenOptions::new().write(true).create(true).open(self.root.join("serials"))?;
+        Ok(std::io::Write::write_all(&mut file, end.to_string().as_bytes())?)
+    }
+}
+
+pub fn boot_id() -> Result<String> {
+    Ok(fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}

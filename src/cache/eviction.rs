@@ -1,0 +1,108 @@
+//! Making room: idle resources go in order of last release.
+
+use std::sync::Arc;
+
+use super::{Cache, Disk, Hold, Resource};
+use crate::error::Result;
+
+impl Cache {
+    /// Deletes a resource. False if it is held.
+    pub fn evict(&self, resource: &Resource) -> bool {
+        let removed = self.index.lock().remove_idle(resource.record.serial);
+        removed.map(|resource| self.destroy(&resource)).is_some()
+    }
+
+    fn destroy(&self, resource: &Resource) {
+        tracing::debug!(id = resource.record.id, bytes = resource.account.bytes(), "evicting");
+        resource.close();
+        if let Some(observer) = self.observer.get() {
+            observer.prune(resource);
+        }
+    }
+
+    /// Evicts the longest idle resource that `wanted` picks, until it picks none.
+    fn evict_while(&self, wanted: impl Fn(usize, i64, &Resource) -> Pick) {
+        loop {
+            let mut index = self.index.lock();
+            let mut picks =
+                index.idle().map(|(released_ms, resource)| (wanted(index.len(), released_ms, resource), resource));
+            let victim = picks.find(|(pick, _)| *pick != Pick::Skip).filter(|(pick, _)| *pick == Pick::Evict);
+            let serial = victim.map(|(_, resource)| resource.record.serial);
+            drop(picks);
+            let Some(resource) = serial.and_then(|serial| index.remove_idle(serial)) else { return };
+            drop(index);
+            self.destroy(&resource);
+        }
+    }
+
+    /// Brings the cache within its limits, as far as idle resources allow.
+    pub fn trim(&self) {
+        self.evict_while(|count, released_ms, _| {
+            let over = count > self.config.max_resources || self.bytes() > self.config.target_size.0;
+            if over || released_ms == 0 { Pick::Evict } else { Pick::Stop }
+        });
+        for disk in self.disks.iter().filter(|disk| !disk.has_failed()) {
+            self.free(disk, 0, "");
+        }
+    }
+
+    pub(super) fn needs_room(&self, disk: &Disk, bytes: u64) -> bool {
+        let over = self.bytes().saturating_add(bytes) > self.config.target_size.0 || disk.headroom() < bytes.into();
+        over && self.index.lock().idle().next().is_some()
+    }
+
+    /// Makes room for `bytes` more of the resource `id`.
+    pub(super) fn make_room(&self, disk: &Arc<Disk>, bytes: u64, id: &str) {
+        self.evict_while(|_, _, resource| match self.bytes().saturating_add(bytes) > self.config.target_size.0 {
+            false => Pick::Stop,
+            true if resource.record.id == id => Pick::Skip,
+            true => Pick::Evict,
+        });
+        self.free(disk, bytes, id);
+    }
+
+    /// Evicts from `disk`, sparing the resource `id`, until `bytes` fit above its floor.
+    pub fn free(&self, disk: &Arc<Disk>, bytes: u64, id: &str) {
+        if disk.headroom() >= bytes.into() {
+            return;
+        }
+        let idle: Vec<_> = self.index.lock().idle().map(|(_, resource)| resource.clone()).collect();
+        let candidates = idle.iter().filter(|resource| resource.record.id != id && resource.account.bytes() > 0);
+        for resource in candidates.filter(|resource| resource.account.disk().shares_space_with(disk)) {
+            if disk.headroom() >= bytes.into() {
+                return;
+            }
+            self.evict(resource);
+        }
+    }
+
+    /// Refuses resources that could not be fetched whole even after evicting everything idle.
+    pub fn check_room<'a>(&self, holds: impl Iterator<Item = &'a Hold>) -> Result<()> {
+        let mut resources: Vec<&Arc<Resource>> = holds.map(|hold| &hold.resource).collect();
+        resources.sort_by_key(|resource| resource.record.serial);
+        resources.dedup_by_key(|resource| resource.record.serial);
+        resources.retain(|resource| !resource.is_whole());
+        for disk in &self.disks {
+            let here = |resource: &&Arc<Resource>| resource.account.disk().shares_space_with(disk);
+            let missing = |resource: &Arc<Resource>| resource.record.size.saturating_sub(resource.fetched_bytes());
+            let needed = resources.iter().copied().filter(here).map(missing).fold(0, u64::saturating_add);
+            // Others' reservations may be for these very resources.
+            let room = disk.headroom() + i128::from(disk.reserved());
+            if needed > 0 && room < needed.into() {
+                let index = self.index.lock();
+                let idle = index.idle().map(|(_, resource)| resource).filter(here);
+                if room + i128::from(idle.map(|resource| resource.account.bytes()).sum::<u64>()) < needed.into() {
+                    return Err(disk.full(needed));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(PartialEq)]
+enum Pick {
+    Evict,
+    Skip,
+    Stop,
+}

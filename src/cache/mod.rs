@@ -1,0 +1,242 @@
+//! The node-wide cache: which resources exist, who holds them, and which go when room is needed.
+
+mod account;
+mod disk;
+mod eviction;
+mod index;
+mod record;
+mod resolve;
+mod resource;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+
+pub use disk::{Disk, boot_id};
+pub use record::Record;
+pub use resolve::Requester;
+pub use resource::{Resource, State};
+
+use self::account::Holder;
+use self::index::Index;
+use crate::config::Config;
+use crate::error::{Cause, Result};
+use crate::fetch::Fetcher;
+use crate::resource::{FetchMode, Namespace};
+use crate::worker::{Access, Workers};
+
+/// Told when resources come and go, so that the kernel's view can follow.
+pub trait Observer: Send + Sync {
+    fn added(&self, resource: &Resource);
+    /// Asks the kernel to drop what it has cached of the resource and is not using.
+    fn prune(&self, resource: &Resource);
+}
+
+pub struct Cache {
+    pub config: Config,
+    pub disks: Vec<Arc<Disk>>,
+    pub fetcher: Arc<Fetcher>,
+    pub observer: OnceLock<Box<dyn Observer>>,
+    /// Reads public sources. Absent on a node with one user, whose own worker does.
+    fetch_user: Option<Access>,
+    index: Mutex<Index>,
+    /// Disk blocks in use or reserved.
+    bytes: AtomicU64,
+    next_disk: AtomicUsize,
+    next_holder: AtomicU64,
+    serials: Mutex<std::ops::Range<u64>>,
+    /// Locks on the keys of resources that are being made.
+    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+/// Keeps a resource from being evicted. Whoever drops one should then call [`Cache::trim`].
+pub struct Hold {
+    cache: Arc<Cache>,
+    pub resource: Arc<Resource>,
+    id: u64,
+}
+
+impl Hold {
+    /// Marks the hold as kept only for files that are still open. True if all of the resource's holds are such.
+    pub fn retire(&self) -> bool {
+        self.resource.account.retire_holder(self.id)
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.cache.release(&self.resource, self.id);
+    }
+}
+
+impl Cache {
+    pub fn load(config: Config, disks: Vec<Disk>, fetch_user: Option<Access>) -> Result<Arc<Self>> {
+        let cache = Arc::new(Self {
+            fetcher: Arc::new(Fetcher::new(Workers::new(config.timeout))),
+            config,
+            disks: disks.into_iter().map(Arc::new).collect(),
+            observer: OnceLock::new(),
+            fetch_user,
+            index: Mutex::default(),
+            bytes: 0.into(),
+            next_disk: 0.into(),
+            next_holder: 0.into(),
+            serials: Mutex::new(0..0),
+            turns: Mutex::default(),
+        });
+        let mut next_serial = 1;
+        for disk in &cache.disks {
+            next_serial = next_serial.max(disk.leased_serials());
+            for stored in record::load_all(disk)? {
+                next_serial = next_serial.max(stored.record.serial + 1);
+                let mut index = cache.index.lock();
+                // A disk that failed and came back has old copies, and one from another node has its own serials.
+                if index.by_id(&stored.record.id).or(index.by_serial(stored.record.serial)).is_some() {
+                    record::remove_files(disk, &stored.record.id);
+                    continue;
+                }
+                let account = account::Account::new(&cache, disk.clone(), &stored.record, stored.bytes);
+                index.insert(Arc::new(Resource::new(stored.record, account)), stored.released_ms);
+            }
+        }
+        *cache.serials.lock() = next_serial..next_serial;
+        Ok(cache)
+    }
+
+    /// Serials make inode numbers, so none is ever used twice: they are leased on disk, in blocks.
+    fn next_serial(&self) -> Result<u64> {
+        let mut serials = self.serials.lock();
+        if serials.is_empty() {
+            let end = serials.end + 1024;
+            let results: Vec<_> = self.disks.iter().map(|disk| disk.lease_serials(end)).collect();
+            results.into_iter().reduce(Result::or).transpose()?;
+            serials.end = end;
+        }
+        serials.start += 1;
+        Ok(serials.start - 1)
+    }
+
+    /// Takes the healthy disks in turn, passing over those without room for `bytes`.
+    pub fn pick_disk(&self, bytes: u64) -> Result<Arc<Disk>> {
+        let first = self.next_disk.fetch_add(1, Ordering::Relaxed) % self.disks.len().max(1);
+        let healthy = || self.disks[first..].iter().chain(&self.disks[..first]).filter(|disk| !disk.has_failed());
+        let roomy = healthy().find(|disk| disk.headroom() >= i128::from(bytes));
+        let disk = roomy.or_else(|| healthy().max_by_key(|disk| disk.headroom()));
+        disk.cloned().ok_or_else(|| Cause::Other.fault("every cache directory has failed"))
+    }
+
+    /// Runs `step` on a healthy disk, and on another if that one turns out to have failed.
+    pub fn on_some_disk<T>(&self, bytes: u64, mut step: impl FnMut(&Arc<Disk>) -> Result<T>) -> Result<T> {
+        loop {
+            let disk = self.pick_disk(bytes)?;
+            match step(&disk) {
+                Err(_) if !disk.check() => {}
+                result => return result,
+            }
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Ordering::Relaxed)
+    }
+
+    pub fn count(&self) -> usize {
+        self.index.lock().len()
+    }
+
+    pub fn by_id(&self, id: &str) -> Option<Arc<Resource>> {
+        self.index.lock().by_id(id).cloned()
+    }
+
+    pub fn by_serial(&self, serial: u64) -> Option<Arc<Resource>> {
+        self.index.lock().by_serial(serial).cloned()
+    }
+
+    /// Oldest first.
+    pub fn resources(&self) -> Vec<Arc<Resource>> {
+        self.index.lock().all().cloned().collect()
+    }
+
+    pub fn namespaces(&self) -> Vec<Namespace> {
+        self.index.lock().namespaces().cloned().collect()
+    }
+
+    /// Up to `limit` of the `wanted` resources of a namespace, in order from the serial `first`.
+    pub fn resources_in(
+        &self,
+        namespace: &Namespace,
+        first: u64,
+        limit: usize,
+        wanted: impl Fn(&Resource) -> bool,
+    ) -> Vec<Arc<Resource>> {
+        self.index
+            .lock()
+            .in_namespace(namespace, first)
+            .filter(|resource| wanted(resource))
+            .take(limit)
+            .cloned()
+            .collect()
+    }
+
+    /// `None` if the resource has been evicted.
+    pub fn hold(self: &Arc<Self>, resource: &Arc<Resource>, access: &Access, fetch: FetchMode) -> Option<Hold> {
+        self.hold_in(&mut self.index.lock(), resource, access, fetch)
+    }
+
+    fn hold_in(
+        self: &Arc<Self>,
+        index: &mut Index,
+        resource: &Arc<Resource>,
+        access: &Access,
+        fetch: FetchMode,
+    ) -> Option<Hold> {
+        index.mark_held(resource.record.serial).then(|| {
+            let id = self.next_holder.fetch_add(1, Ordering::Relaxed);
+            resource.account.add_holder(Holder {
+                id,
+                access: access.clone(),
+                wants_all: fetch != FetchMode::Demand,
+                retired: false,
+            });
+            Hold { cache: self.clone(), resource: resource.clone(), id }
+        })
+    }
+
+    fn release(&self, resource: &Resource, holder: u64) {
+        let mut index = self.index.lock();
+        if resource.account.remove_holder(holder) > 0 {
+            return;
+        }
+        // What can never be found again goes first, and at once.
+        let released_ms = if resource.is_reusable() { jiff::Timestamp::now().as_millisecond() } else { 0 };
+        index.mark_idle(resource.record.serial, released_ms);
+        drop(index);
+        resource.rest();
+    }
+
+    /// Regular upkeep: failed disks, stalled fills, idle memory and workers.
+    pub fn tend(&self) {
+        for disk in &self.disks {
+            disk.check();
+        }
+        for resource in self.resources() {
+            if resource.account.disk().has_failed() && !self.evict(&resource) {
+                resource.relocate(self);
+            }
+            resource.tend();
+        }
+        self.trim();
+        self.fetcher.workers.retire_idle();
+    }
+
+    /// Syncs what was fetched since the last call. Unless `all`, resources still being written wait their turn.
+    pub fn commit(&self, all: bool) {
+        for resource in self.resources() {
+            if let Err(fault) = resource.commit(all) {
+                tracing::warn!(id = resource.record.id, error = ?fault.message, "cannot sync a resource");
+            }
+        }
+    }
+}

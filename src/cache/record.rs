@@ -1,0 +1,111 @@
+//! What is stored about a resource. Its files share its id: `.json` is this record, and the rest is content.
+
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use super::Disk;
+use crate::error::{Fault, Result};
+use crate::resource::{Kind, Namespace, Version, source_name};
+
+const EXTENSIONS: [&str; 9] = ["json", "users", "list", "raw", "raw.log", "pack", "pack.log", "table", "table.log"];
+
+/// Never changes. The file's modification time is the resource's last release.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    /// Unguessable, since it is all that guards the name of a public resource.
+    pub id: String,
+    pub serial: u64,
+    /// Equal for requests that may share this resource.
+    pub key: String,
+    pub namespace: Namespace,
+    /// The user and group who first asked for it.
+    pub uid: u32,
+    pub gid: u32,
+    pub url: Url,
+    pub kind: Kind,
+    pub pattern: Option<String>,
+    pub sha256: Option<String>,
+    pub version: Version,
+    pub size: u64,
+    pub ranges: bool,
+    pub validated: bool,
+    pub directory: bool,
+    /// Why the node's own user could not read it, where the requester saw nothing private about it.
+    pub unproven_because: Option<String>,
+    pub created: Timestamp,
+}
+
+pub struct Stored {
+    pub record: Record,
+    pub released_ms: i64,
+    pub bytes: u64,
+}
+
+impl Record {
+    /// Whether it is served as a tree, under `archives/`.
+    pub fn is_tree(&self) -> bool {
+        self.directory || self.kind != Kind::File
+    }
+
+    pub fn name(&self) -> String {
+        source_name(&self.url).unwrap_or_else(|| "data".to_owned())
+    }
+
+    /// Relative to the node's mount directory.
+    pub fn path(&self) -> std::path::PathBuf {
+        let area = std::path::Path::new(if self.is_tree() { "archives" } else { "files" });
+        area.join(self.namespace.path()).join(&self.id).join(self.name())
+    }
+
+    pub(super) fn write(&self, disk: &Disk) -> Result<()> {
+        Ok(fs_err::write(disk.resource_file(&self.id, "json"), serde_json::to_vec(self).map_err(Fault::other)?)?)
+    }
+}
+
+/// Also deletes the files of whatever has no readable record, which a crash can leave.
+pub fn load_all(disk: &Disk) -> Result<Vec<Stored>> {
+    let mut found: HashMap<String, (u64, i64)> = HashMap::new();
+    for entry in fs_err::read_dir(disk.resources())? {
+        let entry = entry?;
+        let (name, metadata) = (entry.file_name(), entry.metadata()?);
+        let Some((id, extension)) = name.to_str().and_then(|name| name.split_once('.')) else { continue };
+        let (bytes, released_ms) = found.entry(id.to_owned()).or_default();
+        *bytes += counted_bytes(extension, &metadata);
+        if extension == "json" {
+            *released_ms = metadata.mtime() * 1000 + metadata.mtime_nsec() / 1_000_000;
+        }
+    }
+    let mut all = Vec::with_capacity(found.len());
+    for (id, (bytes, released_ms)) in found {
+        let json = match fs_err::read(disk.resource_file(&id, "json")) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
+            json => json?,
+        };
+        match serde_json::from_slice::<Record>(&json).ok().filter(|record| record.id == id) {
+            Some(record) => all.push(Stored { record, released_ms, bytes }),
+            None => remove_files(disk, &id),
+        }
+    }
+    all.sort_by_key(|stored| stored.record.serial);
+    Ok(all)
+}
+
+/// Content counts towards the target size. Records and logs are bounded by the number of resources instead.
+fn counted_bytes(extension: &str, metadata: &std::fs::Metadata) -> u64 {
+    if matches!(extension, "raw" | "pack" | "table") { metadata.blocks() * 512 } else { 0 }
+}
+
+pub fn measure(disk: &Disk, id: &str) -> u64 {
+    let bytes = |extension| Some(counted_bytes(extension, &disk.resource_file(id, extension).metadata().ok()?));
+    ["raw", "pack", "table"].into_iter().filter_map(bytes).sum()
+}
+
+pub fn remove_files(disk: &Disk, id: &str) {
+    for extension in EXTENSIONS {
+        let _ = std::fs::remove_file(disk.resource_file(id, extension));
+    }
+}

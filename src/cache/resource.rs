@@ -1,0 +1,388 @@
+//! One resource as its readers see it.
+
+use std::fs::File;
+use std::io::Write;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::account::Account;
+use super::{Cache, Disk, Record};
+use crate::archive::{Body, Tree};
+use crate::error::{Cause, Fault, Result};
+use crate::fetch::{Blob, Extents, Listing, Origin, Sponsor, Unpacked};
+use crate::resource::Kind;
+use crate::source::Listed;
+
+const MAX_FAILURES: usize = 256;
+const EVERYTHING: Range<u64> = 0..u64::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum State {
+    Lazy,
+    Partial,
+    Complete,
+    Failed,
+}
+
+pub struct Resource {
+    pub record: Record,
+    pub account: Arc<Account>,
+    /// How many references to its inodes the kernel has.
+    pub kernel_references: AtomicI64,
+    /// Loaded on first use, so that a node with many resources starts quickly.
+    content: Mutex<Option<Content>>,
+    failures: Mutex<Vec<Failure>>,
+    declarers: Mutex<Option<Vec<u32>>>,
+}
+
+#[derive(Clone)]
+enum Content {
+    Plain(Arc<Blob>),
+    Tree(Arc<Unpacked>),
+}
+
+/// An error that a reader was given, until the same thing is read with success.
+struct Failure {
+    what: Access,
+    fault: Fault,
+    when: Timestamp,
+}
+
+#[derive(Clone)]
+enum Access {
+    /// Opening the file, or looking inside the archive.
+    Open,
+    Read {
+        node: u32,
+        range: Range<u64>,
+    },
+}
+
+impl Access {
+    fn repeats(&self, earlier: &Self) -> bool {
+        match (self, earlier) {
+            (Self::Open, Self::Open) => true,
+            (Self::Read { node, range }, Self::Read { node: earlier_node, range: earlier }) => {
+                node == earlier_node && range.start < earlier.end && earlier.start < range.end
+            }
+            _ => false,
+        }
+    }
+}
+
+impl Content {
+    fn blob(&self) -> &Arc<Blob> {
+        match self {
+            Self::Plain(blob) => blob,
+            Self::Tree(unpacked) => &unpacked.blob,
+        }
+    }
+
+    fn files(&self) -> Vec<&Extents> {
+        match self {
+            Self::Plain(blob) => vec![&blob.extents],
+            Self::Tree(unpacked) => vec![&unpacked.blob.extents, &unpacked.pack, &unpacked.table],
+        }
+    }
+
+    fn unpacked(self) -> Result<Arc<Unpacked>> {
+        match self {
+            Self::Plain(_) => Err(Fault::other("the resource is not an archive")),
+            Self::Tree(unpacked) => Ok(unpacked),
+        }
+    }
+}
+
+impl Resource {
+    pub(super) fn new(record: Record, account: Arc<Account>) -> Self {
+        let (kernel_references, content, failures, declarers) = Default::default();
+        Self { record, account, kernel_references, content, failures, declarers }
+    }
+
+    fn loaded(&self) -> Option<Content> {
+        self.content.lock().clone()
+    }
+
+    fn content(&self) -> Result<Content> {
+        let mut content = self.content.lock();
+        if let Some(content) = &*content {
+            return Ok(content.clone());
+        }
+        Ok(content.insert(self.load(&self.account.disk())?).clone())
+    }
+
+    fn load(&self, disk: &Disk) -> Result<Content> {
+        let cache = self.account.cache.upgrade().ok_or_else(|| Fault::other("the node is stopping"))?;
+        let Record { id, url, version, size, ranges, validated, sha256, .. } = self.record.clone();
+        let listing = self.record.directory.then(|| read_listing(disk, &id)).transpose()?.map(Listing::new);
+        let origin = Origin { url, version, size, ranges, validated, sha256, listing };
+        let file = |extension| Extents::load(disk.resource_file(&id, extension), disk.epoch);
+        let blob = Blob::new(origin, file("raw"), cache.fetcher.clone(), self.account.clone());
+        if !self.record.is_tree() {
+            return Ok(Content::Plain(blob));
+        }
+        let pattern = (self.record.kind == Kind::Pattern).then(|| self.record.pattern.clone().unwrap_or(".*".into()));
+        Ok(Content::Tree(Unpacked::new(blob, file("pack"), file("table"), self.record.name(), pattern)))
+    }
+
+    /// Runs `step`, and once more on another disk if this one turns out to have failed.
+    async fn attempt<T, F: Future<Output = Result<T>>>(&self, step: impl Fn(Content) -> F) -> Result<T> {
+        let disk = self.account.disk();
+        let result = async { step(self.content()?).await }.await;
+        let disk_failed =
+            result.as_ref().is_err_and(|fault| !matches!(fault.cause, Cause::Changed | Cause::Full)) && !disk.check();
+        match self.account.cache.upgrade() {
+            Some(cache) if disk_failed && self.relocate(&cache) => step(self.content()?).await,
+            _ => result,
+        }
+    }
+
+    /// As [`Self::attempt`], remembering what the reader was told.
+    async fn serve<T, F: Future<Output = Result<T>>>(&self, what: Access, step: impl Fn(Content) -> F) -> Result<T> {
+        let result = self.attempt(step).await;
+        let mut failures = self.failures.lock();
+        failures.retain(|failure| !what.repeats(&failure.what));
+        if let Err(fault) = &result {
+            tracing::warn!(id = self.record.id, error = ?fault.message, "a read failed");
+            if failures.len() >= MAX_FAILURES {
+                failures.remove(0);
+            }
+            failures.push(Failure { what, fault: fault.clone(), when: Timestamp::now() });
+        }
+        result
+    }
+
+    /// Returns the cache file if it is whole.
+    pub async fn open(&self) -> Result<Option<File>> {
+        self.serve(Access::Open, |content| async move { content.blob().open().await }).await
+    }
+
+    /// The file is now read without us, so nothing that failed before can be seen to succeed.
+    pub fn forget_read_failures(&self) {
+        let everything = Access::Read { node: 0, range: EVERYTHING };
+        self.failures.lock().retain(|failure| !everything.repeats(&failure.what));
+    }
+
+    pub async fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let clipped = &clip(range.clone(), self.record.size);
+        self.serve(Access::Read { node: 0, range }, |content| async move { content.blob().read(clipped.clone()).await })
+            .await
+    }
+
+    pub async fn tree(&self) -> Result<Arc<Tree>> {
+        self.serve(Access::Open, |content| async move { content.unpacked()?.tree().await }).await
+    }
+
+    /// Reads a member's content or link target.
+    pub async fn read_member(&self, node: u32, range: Range<u64>) -> Result<Vec<u8>> {
+        let wanted = &range;
+        let read = |content: Content| async move {
+            let unpacked = content.unpacked()?;
+            let tree = unpacked.tree().await?;
+            match tree.node(node).map(|member| (&member.body, member.size)) {
+                Some((Body::File(data) | Body::Symlink(data), size)) => {
+                    unpacked.read(&tree, data, clip(wanted.clone(), size)).await
+                }
+                _ => Err(Fault::other("the member has no content")),
+            }
+        };
+        self.serve(Access::Read { node, range: range.clone() }, read).await
+    }
+
+    /// Starts fetching in the background.
+    pub fn touch(&self) {
+        match self.content() {
+            Ok(Content::Plain(blob)) => blob.touch(),
+            Ok(Content::Tree(unpacked)) => unpacked.touch(),
+            Err(_) => {}
+        }
+    }
+
+    /// Waits until the source is no longer needed.
+    pub async fn finish(&self) -> Result<()> {
+        let finish = |content| async move {
+            match content {
+                Content::Plain(blob) => blob.finish().await,
+                Content::Tree(unpacked) => unpacked.finish().await,
+            }
+        };
+        self.attempt(finish).await
+    }
+
+    pub fn is_whole(&self) -> bool {
+        match self.content() {
+            Ok(Content::Plain(blob)) => blob.is_whole(),
+            Ok(Content::Tree(unpacked)) => unpacked.is_whole(),
+            Err(_) => false,
+        }
+    }
+
+    /// Whether a later request can be given this resource.
+    pub(super) fn is_reusable(&self) -> bool {
+        self.record.validated || self.record.sha256.is_some() && self.is_whole()
+    }
+
+    pub(super) fn is_usable(&self) -> bool {
+        !self.account.disk().has_failed() && self.content().is_ok()
+    }
+
+    pub fn fetched_bytes(&self) -> u64 {
+        match self.content() {
+            Ok(_) if self.is_whole() => self.record.size,
+            content => content.map_or(0, |content| content.blob().extents.written_bytes()),
+        }
+    }
+
+    /// The size of the source, or of each file in it if it is a directory.
+    pub fn file_sizes(&self) -> Result<Vec<u64>> {
+        let content = self.content()?;
+        Ok(content.blob().origin.listing.as_ref().map_or(vec![self.record.size], |list| list.file_sizes().collect()))
+    }
+
+    /// What stands in the way of fetching it now.
+    pub fn fault(&self) -> Option<Fault> {
+        match self.content() {
+            Ok(Content::Plain(blob)) => blob.fault().filter(|_| !blob.is_whole()),
+            Ok(Content::Tree(unpacked)) => unpacked.fault(),
+            Err(fault) => Some(fault),
+        }
+    }
+
+    /// An error that some reader got after `since`, and that no later read made good.
+    pub fn unrecovered_since(&self, since: Timestamp) -> Option<Fault> {
+        self.failures.lock().iter().rfind(|failure| failure.when >= since).map(|failure| failure.fault.clone())
+    }
+
+    pub fn state(&self) -> State {
+        match self.fetched_bytes() {
+            _ if self.fault().is_some() => State::Failed,
+            _ if self.is_whole() => State::Complete,
+            0 => State::Lazy,
+            _ => State::Partial,
+        }
+    }
+
+    fn with_declarers<T>(&self, action: impl FnOnce(&mut Vec<u32>) -> T) -> T {
+        action(self.declarers.lock().get_or_insert_with(|| {
+            let stored = std::fs::read_to_string(self.account.disk().resource_file(&self.record.id, "users"));
+            stored.unwrap_or_default().lines().filter_map(|line| line.parse().ok()).collect()
+        }))
+    }
+
+    /// A URL can be a secret, so it is shown only to those who have named it themselves.
+    pub fn was_declared_by(&self, uid: u32) -> bool {
+        self.record.uid == uid
+            || self.record.namespace.owner().is_none() && self.with_declarers(|uids| uids.contains(&uid))
+    }
+
+    pub(super) fn note_declarer(&self, uid: u32) {
+        if !self.was_declared_by(uid) {
+            self.with_declarers(|uids| uids.push(uid));
+            let path = self.account.disk().resource_file(&self.record.id, "users");
+            let _ = File::options()
+                .append(true)
+                .create(true)
+                .open(path)
+                .and_then(|mut file| file.write_all(format!("{uid}\n").as_bytes()));
+        }
+    }
+
+    /// The last holder has gone.
+    pub(super) fn rest(&self) {
+        let now = rustix::fs::Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW };
+        let times = rustix::fs::Timestamps { last_access: now, last_modification: now };
+        let record = self.account.disk().resource_file(&self.record.id, "json");
+        let _ = rustix::fs::utimensat(rustix::fs::CWD, record, &times, rustix::fs::AtFlags::empty());
+        self.failures.lock().clear();
+        match self.loaded() {
+            Some(Content::Plain(blob)) => blob.rest(),
+            Some(Content::Tree(unpacked)) => unpacked.rest(),
+            None => {}
+        }
+    }
+
+    pub(super) fn tend(&self) {
+        let Some(content) = self.loaded() else { return };
+        if let Content::Tree(unpacked) = &content {
+            unpacked.shed_if_unused();
+        }
+        if self.account.is_held() && !self.is_whole() {
+            content.blob().resume();
+        }
+    }
+
+    pub(super) fn commit(&self, even_if_busy: bool) -> Result<()> {
+        let busy = match self.loaded() {
+            Some(Content::Plain(blob)) => blob.is_busy(),
+            Some(Content::Tree(unpacked)) => unpacked.is_busy(),
+            None => return Ok(()),
+        };
+        let content = self.content()?;
+        if busy && !even_if_busy || !content.files().iter().any(|file| file.needs_sync()) {
+            return Ok(());
+        }
+        let disk = self.account.disk();
+        content.files().into_iter().try_for_each(Extents::sync)?;
+        let descriptions = ["json", "list"].map(|extension| disk.resource_file(&self.record.id, extension));
+        for path in descriptions.into_iter().filter(|path| path.exists()).chain([disk.resources()]) {
+            fs_err::File::open(path)?.sync_all()?;
+        }
+        Ok(())
+    }
+
+    /// Checks the cached bytes. Damaged ones are dropped, to be fetched again when next read.
+    pub fn verify(&self) -> Result<bool> {
+        let bytes_before = self.account.bytes();
+        let content = self.content()?;
+        let results = content.files().into_iter().map(Extents::verify).collect::<Result<Vec<bool>>>()?;
+        self.account.unreserve(0);
+        let vanished = bytes_before > 0 && self.account.bytes() == 0;
+        Ok(!vanished && results.into_iter().all(|intact| intact))
+    }
+
+    /// Starts afresh on a healthy disk, under the same id. False if there is none.
+    pub(super) fn relocate(&self, cache: &Cache) -> bool {
+        let mut content = self.content.lock();
+        if !self.account.disk().has_failed() {
+            return true;
+        }
+        let listing = content.as_ref().and_then(|content| content.blob().origin.listing.as_ref());
+        let items = listing.map(|listing| listing.items().cloned().collect::<Vec<_>>());
+        let moved = cache.on_some_disk(self.record.size, |disk| {
+            items.iter().try_for_each(|items| write_listing(disk, &self.record.id, items))?;
+            self.record.write(disk)?;
+            Ok((self.load(disk)?, disk.clone()))
+        });
+        let Ok((fresh, disk)) = moved else { return false };
+        fresh.blob().mark_once_whole();
+        content.replace(fresh).iter().flat_map(Content::files).for_each(Extents::close);
+        self.account.move_to(disk);
+        true
+    }
+
+    pub(super) fn close(&self) {
+        // The record goes first: without it, whatever a crash leaves is swept away.
+        let _ = std::fs::remove_file(self.account.disk().resource_file(&self.record.id, "json"));
+        self.content().iter().flat_map(Content::files).for_each(Extents::close);
+        self.account.close();
+    }
+}
+
+fn clip(range: Range<u64>, size: u64) -> Range<u64> {
+    range.start.min(size)..range.end.min(size)
+}
+
+pub(super) fn write_listing(disk: &Disk, id: &str, items: &[Listed]) -> Result<()> {
+    Ok(fs_err::write(disk.resource_file(id, "list"), serde_json::to_vec(items).map_err(Fault::other)?)?)
+}
+
+fn read_listing(disk: &Disk, id: &str) -> Result<Vec<Listed>> {
+    serde_json::from_slice(&fs_err::read(disk.resource_file(id, "list"))?).map_err(Fault::other)
+}

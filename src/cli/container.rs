@@ -1,0 +1,123 @@
+//! `sidefs container`, and the making of a container for `run`.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use super::arguments::{self, Owner, Resources};
+use super::{links, output, terminal};
+use crate::container::environment::{self, Environment};
+use crate::container::{ContainerView, Ending, Leftovers};
+use crate::control::{Client, Request};
+use crate::error::{During, Result};
+use crate::text;
+
+impl arguments::Leftovers {
+    fn policy(&self) -> Leftovers {
+        match self {
+            Self { discard: true, .. } => Leftovers::Discard,
+            Self { output: Some(_), .. } => Leftovers::Keep,
+            _ => Leftovers::Refuse,
+        }
+    }
+
+    /// Fails now, while nothing has changed, if the leftovers could not be delivered.
+    fn check(&self, client: &Client, container: &ContainerView) -> Result<()> {
+        let Some(directory) = &self.output else { return Ok(()) };
+        let paths: Vec<OsString> = client.ask(&Request::Leftovers { id: container.id.clone() })?;
+        if !paths.is_empty() {
+            output::check_writable(directory)?;
+            let plan = output::plan(&container.workdir, &paths, directory);
+            plan.during(|| format!("Cannot move the task's output to `{}`", directory.display()))?;
+        }
+        Ok(())
+    }
+}
+
+/// With `watch`, the container ends when this process does.
+pub fn create(
+    client: &Client,
+    id: Option<String>,
+    resources: &Resources,
+    owner: &Owner,
+    link_into: Option<&Path>,
+    watch: bool,
+) -> Result<ContainerView> {
+    let job = resources.job()?;
+    let link_into = link_into.map(|directory| links::plan(directory, &job, None)).transpose()?;
+    let id = id.map_or_else(text::random_id::<5>, Ok)?;
+    let (token, owner) = (text::random_id::<8>()?, owner.with_credentials());
+    let container: ContainerView = client.ask(&Request::Create { id, token, job, owner, link_into, watch })?;
+    links::add(&container).inspect_err(|_| {
+        links::remove(&container);
+        let _ = client.ask::<Ending>(&Request::End { id: container.id.clone(), leftovers: Leftovers::Discard });
+    })?;
+    Ok(container)
+}
+
+pub fn create_and_print(
+    client: &Client,
+    id: Option<String>,
+    resources: &Resources,
+    owner: &Owner,
+    link_into: Option<&Path>,
+) -> Result<()> {
+    terminal::print(create(client, id, resources, owner, link_into, false)?.workdir.as_os_str().as_bytes())
+}
+
+pub fn rebind(
+    client: &Client,
+    id: &str,
+    resources: &Resources,
+    app: Option<String>,
+    leftovers: &arguments::Leftovers,
+) -> Result<()> {
+    let (job, view) = (resources.job()?, Request::View { id: id.to_owned() });
+    let before: ContainerView = client.ask(&view)?;
+    leftovers.check(client, &before)?;
+    let link_into = before.link_into.as_ref().map(|old| {
+        let mut new = links::plan(&old.directory, &job, Some(&before.workdir))?;
+        new.made.splice(..0, old.made.iter().cloned());
+        Ok(new)
+    });
+    let (link_into, owner): (Result<_>, _) = (link_into.transpose(), Owner { app, user: None }.with_credentials());
+    let request =
+        Request::Rebind { id: id.to_owned(), job, owner, link_into: link_into?, leftovers: leftovers.policy() };
+    let answer = client.ask_fully::<Ending>(&request, None)?;
+    links::remove(&before);
+    let linked = links::add(&client.ask(&view)?);
+    match &leftovers.output {
+        Some(directory) => output::deliver(client, &answer.value, answer.descriptor, directory).and(linked),
+        None => linked,
+    }
+}
+
+pub fn remove(client: &Client, id: &str, leftovers: &arguments::Leftovers) -> Result<()> {
+    if leftovers.output.is_some() {
+        leftovers.check(client, &client.ask(&Request::View { id: id.to_owned() })?)?;
+    }
+    let answer =
+        client.ask_fully::<Ending>(&Request::End { id: id.to_owned(), leftovers: leftovers.policy() }, None)?;
+    links::remove(&answer.value.before);
+    let deliver = |directory: &Path| output::deliver(client, &answer.value, answer.descriptor, directory);
+    leftovers.output.as_deref().map_or(Ok(()), deliver)
+}
+
+pub fn environment_of(container: &ContainerView) -> Vec<(String, OsString)> {
+    let Environment { variables, omitted } = environment::of(container);
+    if !omitted.is_empty() {
+        terminal::warning(&format!("Too long for a variable, and so not set: {}", omitted.join(", ")));
+    }
+    variables
+}
+
+pub fn print_environment(client: &Client, id: String) -> Result<()> {
+    for (name, value) in environment_of(&client.ask(&Request::View { id })?) {
+        let value = value.as_bytes();
+        let plain = value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+,:=@%#*".contains(byte));
+        let quoted =
+            || [b"'", &value.split(|byte| *byte == b'\'').collect::<Vec<_>>().join(&b"'\\''"[..])[..], b"'"].concat();
+        terminal::print([name.as_bytes(), b"=", &if plain { value.to_vec() } else { quoted() }].concat())?;
+    }
+    Ok(())
+}

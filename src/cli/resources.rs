@@ -1,0 +1,85 @@
+//! From resource options to a job, and the two commands that need only that.
+
+use super::arguments::{Owner, Resources};
+use super::terminal;
+use crate::container::Job;
+use crate::control::{self, Client, Request, ResourceView};
+use crate::error::{During, Fault, Result};
+use crate::resource::hadoop::Properties;
+use crate::resource::{Declaration, Kind, Visibility, manifest};
+use crate::text;
+use crate::worker::credential_environment;
+
+impl Resources {
+    pub fn job(&self) -> Result<Job> {
+        // Only a relative path needs it, and it may have been deleted.
+        let base = std::env::current_dir().unwrap_or_default();
+        let mut properties = Properties::default();
+        self.conf.iter().try_for_each(|path| properties.add_file(path))?;
+        self.definitions.iter().try_for_each(|definition| properties.add_definition(definition))?;
+        properties.warnings.iter().for_each(|warning| terminal::warning(warning));
+
+        let mut declarations = properties.declarations(&base)?;
+        for path in &self.manifest {
+            declarations.extend(manifest::read(path, &base)?);
+        }
+        let lists = [
+            ("files", &self.files, Kind::File),
+            ("archives", &self.archives, Kind::Archive),
+            ("libjars", &self.libjars, Kind::File),
+        ];
+        for (option, lists, kind) in lists {
+            for item in lists.iter().flat_map(|list| list.split(',')) {
+                let declaration = Declaration::parse(item, kind, &base).during(|| format!("In `--{option}`"))?;
+                declarations.push(Declaration { classpath: option == "libjars", ..declaration });
+            }
+        }
+        for declaration in &mut declarations {
+            declaration.fetch = self.fetch.unwrap_or(declaration.fetch);
+            // A job that says `private` is never made public from outside.
+            let stated = declaration.visibility.filter(|_| self.visibility == Some(Visibility::Public));
+            declaration.visibility = stated.or(self.visibility).or(declaration.visibility);
+            declaration.check()?;
+        }
+        Ok(Job { declarations, limits: properties.limits()?, user_classpath_first: properties.user_classpath_first()? })
+    }
+
+    fn required_job(&self) -> Result<Job> {
+        Some(self.job()?).filter(|job| !job.declarations.is_empty()).ok_or_else(|| {
+            Fault::other("No resources are given").hint("Name some with `--files`, `--archives` or `--manifest`")
+        })
+    }
+}
+
+impl Owner {
+    pub fn with_credentials(&self) -> control::Owner {
+        control::Owner { user: self.user.clone(), app: self.app.clone(), environment: credential_environment() }
+    }
+}
+
+pub fn manifest(client: &Client, resources: &Resources, checksum: bool) -> Result<()> {
+    let request = Request::Pin { job: resources.required_job()?, owner: Owner::default().with_credentials(), checksum };
+    let pinned: Vec<Declaration> = client.ask(&request)?;
+    let local: Vec<_> = pinned.iter().filter(|declaration| declaration.uri.bare).collect();
+    if let Some(first) = local.first() {
+        let others = if local.len() > 1 { format!(" (and {} more)", local.len() - 1) } else { String::new() };
+        terminal::warning(&format!(
+            "`{}`{others} is local: other nodes need the same file at the same path",
+            first.uri
+        ));
+    }
+    terminal::print(manifest::to_json(pinned)?)
+}
+
+pub fn prefetch(client: &Client, resources: &Resources, owner: &Owner) -> Result<()> {
+    let job = resources.required_job()?;
+    if owner.app.is_none() && job.declarations.iter().any(|it| it.visibility == Some(Visibility::Application)) {
+        return Err(
+            Fault::other("Resources of an application can only be prefetched for one").hint("Name it with `--app`")
+        );
+    }
+    let fetched: Vec<ResourceView> = client.ask(&Request::Prefetch { job, owner: owner.with_credentials() })?;
+    let bytes = fetched.iter().map(|resource| resource.size).sum();
+    terminal::note(&format!("Cached {} ({})", text::count(fetched.len(), "resource"), text::size(bytes)));
+    Ok(())
+}

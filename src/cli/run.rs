@@ -1,0 +1,183 @@
+//! `sidefs run`: one task, from its container's start to its end.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus};
+
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Pid;
+
+use super::arguments::{HADOOP_OPTIONS, RunArguments};
+use super::{container, links, output, terminal};
+use crate::container::{ContainerView, Ending, Leftovers, Problem, environment};
+use crate::control::{Client, Request};
+use crate::error::{Fault, Result};
+use crate::sys;
+use crate::users::{self, Account};
+
+pub const OWN_FAILURE: u8 = 125;
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+const RELAYED: [Signal; 9] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGALRM,
+    Signal::SIGWINCH,
+    Signal::SIGCONT,
+];
+
+/// Returns the exit status. `name_node` passes the node on to `sidefs` commands inside the task.
+pub fn run(client: &Client, arguments: RunArguments, name_node: bool) -> Result<u8> {
+    let RunArguments { id, link_into, keep, command, resources, owner, leftovers } = arguments;
+    let account = other_account(owner.user.as_deref())?;
+    if let Some(directory) = &leftovers.output {
+        output::check_writable(directory)?;
+    }
+    let container = container::create(client, id, &resources, &owner, link_into.as_deref(), !keep)?;
+
+    let mut task = task_command(&container, &command);
+    task.envs(name_node.then_some(("SIDEFS_MOUNT", &client.directory)));
+    task.envs(
+        account
+            .iter()
+            .flat_map(|it| [("HOME", it.home.as_os_str()), ("USER", it.name.as_ref()), ("LOGNAME", it.name.as_ref())]),
+    );
+    let outcome = execute(task, (!keep).then(|| (client.clone(), container.id.clone())), account);
+
+    links::remove(&container);
+    let (problems, delivered) = if keep {
+        terminal::note(&format!("Kept the container `{}` at `{}`", container.id, container.workdir.display()));
+        match client.ask::<ContainerView>(&Request::View { id: container.id.clone() }) {
+            Ok(view) => (view.problems, Ok(())),
+            Err(fault) => (Vec::new(), Err(fault)),
+        }
+    } else {
+        let directory = leftovers.output.unwrap_or_else(|| PathBuf::from(format!("./sidefs-{}", container.id)));
+        finish(client, &container.id, leftovers.discard, &directory)
+    };
+    let failed_resource = problems.iter().any(|problem| problem.delivered);
+    let status = match outcome {
+        Ok(status) => status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8,
+        Err(_) if failed_resource => OWN_FAILURE,
+        Err(error) => explain_start_failure(&command[0], &error),
+    };
+    for Problem { fault, delivered } in &problems {
+        if *delivered { terminal::error(fault) } else { terminal::warning(&fault.message) }
+    }
+    delivered.as_ref().err().into_iter().for_each(terminal::error);
+    if status != 0 {
+        warn_of_late_option(&command);
+    }
+    Ok(if status == 0 && (failed_resource || delivered.is_err()) { OWN_FAILURE } else { status })
+}
+
+/// The task must run as the user who owns its working directory.
+fn other_account(user: Option<&str>) -> Result<Option<Account>> {
+    let own = rustix::process::geteuid();
+    let account = user.map(users::find).transpose()?.filter(|account| account.uid != own.as_raw());
+    if account.is_some() && !own.is_root() {
+        return Err(Fault::other("Only root can run a task as another user").hint(
+            "A service user makes the container with `sidefs container create --user`, and starts the task itself",
+        ));
+    }
+    Ok(account)
+}
+
+fn task_command(container: &ContainerView, words: &[OsString]) -> Command {
+    // As in Hadoop Streaming, a shipped program comes before one on the `PATH`.
+    let shipped = container.entries.iter().any(|entry| *entry.name == *words[0] && entry.path.is_file());
+    let mut command = Command::new(if shipped { Path::new(".").join(&words[0]) } else { PathBuf::from(&words[0]) });
+    let directory = environment::current_directory(container);
+    command.args(&words[1..]).current_dir(directory).env("PWD", directory).envs(container::environment_of(container));
+    command
+}
+
+/// With `adopt`, the node learns of the task before it starts, so killing us at any moment cannot release its files.
+fn execute(mut task: Command, adopt: Option<(Client, String)>, account: Option<Account>) -> io::Result<ExitStatus> {
+    let awaited: SigSet = RELAYED.into_iter().chain([Signal::SIGCHLD]).collect();
+    sys::reap_own_children();
+    let original = awaited.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let signals = SignalFd::with_flags(&awaited, SfdFlags::SFD_CLOEXEC)?;
+    sys::before_exec(&mut task, move || {
+        if let Some(Err(fault)) =
+            adopt.as_ref().map(|(client, id)| client.ask::<()>(&Request::Adopt { id: id.clone() }))
+        {
+            terminal::error(&fault);
+            return Err(io::Error::from_raw_os_error(libc::ECANCELED));
+        }
+        account.iter().try_for_each(|account| users::assume(account.uid, account.gid, &account.groups))?;
+        Ok(original.thread_set_mask()?)
+    });
+    relay_signals(&signals, task.spawn()?)
+}
+
+fn relay_signals(signals: &SignalFd, mut task: Child) -> io::Result<ExitStatus> {
+    loop {
+        if let Some(status) = task.try_wait()? {
+            return Ok(status);
+        }
+        let Ok(Some(received)) = signals.read_signal() else { continue };
+        let signal = Signal::try_from(received.ssi_signo as i32)?;
+        // What the terminal sends has reached the task already, except a hang-up, which goes to the session's leader.
+        let from_terminal = received.ssi_code == libc::SI_KERNEL && signal != Signal::SIGHUP;
+        if signal != Signal::SIGCHLD && !from_terminal {
+            let _ = nix::sys::signal::kill(Pid::from_raw(task.id() as i32), signal);
+        }
+    }
+}
+
+fn finish(client: &Client, id: &str, discard: bool, directory: &Path) -> (Vec<Problem>, Result<()>) {
+    let leftovers = if discard { Leftovers::Discard } else { Leftovers::Keep };
+    match client.ask_fully::<Ending>(&Request::End { id: id.to_owned(), leftovers }, None) {
+        Ok(answer) => {
+            let delivered = output::deliver(client, &answer.value, answer.descriptor, directory);
+            (answer.value.before.problems, delivered)
+        }
+        Err(fault) => (Vec::new(), Err(fault.during("Cannot finish the task"))),
+    }
+}
+
+fn explain_start_failure(program: &OsString, error: &io::Error) -> u8 {
+    let fault = Fault::other(format!("Cannot run `{}`: {error}", program.display()));
+    match error.raw_os_error() {
+        Some(libc::ECANCELED) => OWN_FAILURE,
+        Some(libc::ENOENT) if Path::new(program).is_relative() && Path::new(program).is_file() => {
+            terminal::error(
+                &fault.hint(format!(
+                    "The task has its own directory; ship the file with `--files {}`",
+                    program.display()
+                )),
+            );
+            NOT_FOUND
+        }
+        errno => {
+            terminal::error(&fault);
+            if errno == Some(libc::ENOENT) { NOT_FOUND } else { CANNOT_EXECUTE }
+        }
+    }
+}
+
+fn warn_of_late_option(command: &[OsString]) {
+    let is_ours = |word: &str| {
+        let name = word.split('=').next().unwrap_or_default();
+        let one_dash = name.strip_prefix('-').filter(|rest| rest.starts_with('-')).unwrap_or(name);
+        let property = word.trim_start_matches("-D");
+        HADOOP_OPTIONS.contains(&one_dash)
+            || name == "--manifest"
+            || ["mapreduce.job.cache.", "mapred.cache.", "tmpfiles=", "tmparchives=", "tmpjars="]
+                .iter()
+                .any(|it| property.starts_with(it))
+    };
+    if let Some(word) = command.iter().filter_map(|word| word.to_str()).find(|word| is_ours(word)) {
+        let option = word.split('=').next().unwrap_or_default();
+        terminal::warning(&format!("`{option}` came after the command, so it went to the task and shipped nothing"));
+        terminal::note("hint: Options for sidefs go before the `--`");
+    }
+}

@@ -1,0 +1,49 @@
+//! Everything that is printed: data to standard output, messages to standard error.
+
+use std::io::Write;
+
+use serde::Serialize;
+
+use crate::error::{Fault, Result, printable};
+
+/// A reader that has gone, as `head` does, is no failure.
+pub fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
+    let mut output = std::io::stdout().lock();
+    match output.write_all(bytes.as_ref()).and_then(|()| output.write_all(b"\n")) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        result => Ok(result?),
+    }
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print(serde_json::to_string_pretty(value).map_err(Fault::other)?)
+}
+
+pub fn print_table<const N: usize>(
+    header: Option<[&str; N]>,
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<()> {
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::NOTHING);
+    if let Some(header) = header {
+        table.set_header(header);
+    }
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    print(table.trim_fmt())
+}
+
+pub fn note(message: &str) {
+    let _ = std::io::stderr().write_all(format!("{}\n", printable(message)).as_bytes());
+}
+
+pub fn warning(message: &str) {
+    note(&format!("warning: {message}"));
+}
+
+pub fn error(fault: &Fault) {
+    note(&format!("error: {}", fault.message));
+    fault.hint.iter().for_each(|hint| note(&format!("hint: {hint}")));
+}

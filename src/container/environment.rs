@@ -1,0 +1,86 @@
+//! The variables that a task gets.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use super::{ContainerView, EntryView};
+use crate::resource::Kind;
+
+/// Linux refuses to start a program with a longer variable.
+const MAX_VARIABLE_BYTES: usize = 128 << 10;
+
+pub struct Environment {
+    pub variables: Vec<(String, OsString)>,
+    /// Too long to be passed.
+    pub omitted: Vec<String>,
+}
+
+/// Where the task runs.
+pub fn current_directory(container: &ContainerView) -> &Path {
+    container.link_into.as_ref().map_or(&container.workdir, |link_into| &link_into.directory)
+}
+
+/// Builds on this process's own variables.
+pub fn of(container: &ContainerView) -> Environment {
+    let inherited = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());
+    let workdir = container.workdir.as_os_str().to_owned();
+    let mut variables = vec![("SIDEFS_WORKDIR".to_owned(), workdir.clone())];
+    for name in ["PYTHONPATH", "LD_LIBRARY_PATH"] {
+        variables.push((name.to_owned(), join(inherited(name).into_iter().chain([workdir.clone()]), ":")));
+    }
+    if let jars @ [_, ..] = class_path(&container.entries).as_slice() {
+        let (jars, own) = (jars.iter().map(OsString::from), current_directory(container).as_os_str().to_owned());
+        let first = container.user_classpath_first;
+        let (before, after) = (inherited("CLASSPATH").filter(|_| !first), inherited("CLASSPATH").filter(|_| first));
+        variables.push(("CLASSPATH".to_owned(), join([own].into_iter().chain(before).chain(jars).chain(after), ":")));
+    }
+    for (kind, plural, capital) in [(Kind::File, "files", "Files"), (Kind::Archive, "archives", "Archives")] {
+        let entries: Vec<&EntryView> = container.entries.iter().filter(|entry| entry.kind == kind).collect();
+        let uris = join(entries.iter().map(|entry| uri_with_name(entry).into()), ",");
+        let paths = join(entries.iter().map(|entry| container.workdir.join(&entry.name).into()), ",");
+        let on_class_path =
+            join(entries.iter().filter(|entry| entry.classpath).map(|entry| entry.path.clone().into()), ",");
+        let properties = [
+            (format!("mapreduce_job_cache_{plural}"), format!("mapred_cache_{plural}"), uris),
+            (format!("mapreduce_job_cache_local_{plural}"), format!("mapred_cache_local{capital}"), paths),
+            (format!("mapreduce_job_classpath_{plural}"), format!("mapred_job_classpath_{plural}"), on_class_path),
+        ];
+        for (new, old, value) in properties.into_iter().filter(|(_, _, value)| !value.is_empty()) {
+            variables.extend([(new, value.clone()), (old, value)]);
+        }
+    }
+    let too_long = |(name, value): &mut (String, OsString)| name.len() + value.len() + 2 > MAX_VARIABLE_BYTES;
+    let omitted = variables.extract_if(.., too_long).map(|(name, _)| name).collect();
+    Environment { variables, omitted }
+}
+
+fn join(parts: impl Iterator<Item = OsString>, separator: &str) -> OsString {
+    parts.collect::<Vec<_>>().join(separator.as_ref())
+}
+
+fn uri_with_name(entry: &EntryView) -> String {
+    if entry.uri.ends_with(&format!("/{}", entry.name)) {
+        entry.uri.clone()
+    } else {
+        format!("{}#{}", entry.uri, entry.name)
+    }
+}
+
+/// Hadoop's order: the job jar, the jars in the working directory, other class-path files, class-path archives.
+/// The paths are per version, because a JVM caches jars by path.
+fn class_path(entries: &[EntryView]) -> Vec<PathBuf> {
+    let is_jar = |entry: &EntryView| entry.name.to_ascii_lowercase().ends_with(".jar") && !entry.name.contains('/');
+    let rank = |entry: &EntryView| match entry.kind {
+        Kind::Pattern if entry.classpath || entry.name == "job.jar" => Some(0),
+        _ if is_jar(entry) => Some(1),
+        Kind::File if entry.classpath => Some(2),
+        _ => entry.classpath.then_some(3),
+    };
+    let mut ranked: Vec<_> = entries.iter().filter_map(|entry| Some((rank(entry)?, entry))).collect();
+    ranked.sort_by_key(|(rank, _)| *rank);
+    let paths = |(rank, entry): (u8, &EntryView)| match rank {
+        0 => ["*", "classes/", "lib/*"].map(|part| entry.path.join(part)).to_vec(),
+        _ => vec![entry.path.clone()],
+    };
+    ranked.into_iter().flat_map(paths).collect()
+}

@@ -1,0 +1,136 @@
+//! Turns a job's declarations into entries with held resources.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry as Slot;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use super::Entry;
+use crate::cache::{Cache, Hold, Requester};
+use crate::error::{During, Fault, Result};
+use crate::resource::{Declaration, FetchMode, Limits, name};
+
+const MAX_ENTRIES: usize = 20_000;
+const PARALLEL_CHECKS: usize = 32;
+const PARALLEL_FETCHES: usize = 16;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Job {
+    pub declarations: Vec<Declaration>,
+    pub limits: Limits,
+    pub user_classpath_first: bool,
+}
+
+/// Entries, each with its hold.
+pub struct Bound {
+    pub entries: Vec<Entry>,
+    pub holds: Vec<Hold>,
+    pub user_classpath_first: bool,
+}
+
+fn cannot_use(declaration: &Declaration) -> String {
+    format!("Cannot use `{}`", declaration.uri)
+}
+
+/// Expands wildcards, drops harmless repeats and refuses names that clash.
+async fn named(cache: &Cache, job: &Job, requester: &Requester) -> Result<Vec<(String, Declaration)>> {
+    let too_many =
+        || Fault::other(format!("A job may have at most {MAX_ENTRIES} entries")).hint("Ship them as an archive");
+    if job.declarations.len() > MAX_ENTRIES {
+        return Err(too_many());
+    }
+    job.declarations.iter().try_for_each(Declaration::check)?;
+    let (mut entries, mut positions) = (Vec::<(String, Declaration)>::new(), HashMap::new());
+    for declared in &job.declarations {
+        for declaration in cache.expand(declared.clone(), requester).await.during(|| cannot_use(declared))? {
+            match positions.entry(declaration.entry_name()?) {
+                Slot::Vacant(_) if entries.len() == MAX_ENTRIES => return Err(too_many()),
+                Slot::Vacant(slot) => {
+                    entries.push((slot.key().clone(), declaration));
+                    slot.insert(entries.len() - 1);
+                }
+                Slot::Occupied(slot) => entries[*slot.get()].1.merge(declaration, slot.key())?,
+            }
+        }
+    }
+    for (name, declaration) in &entries {
+        if let Some((parent, other)) = name::parents(name).find_map(|it| positions.get(it)).map(|at| &entries[*at]) {
+            let (inner, outer) = (&declaration.uri, &other.uri);
+            return Err(Fault::other(format!(
+                "`{name}` (from `{inner}`) would lie inside the entry `{parent}` (from `{outer}`)"
+            )));
+        }
+    }
+    Ok(entries)
+}
+
+/// Checks every entry with its source, and fetches what must be there before the task starts.
+pub async fn bind(cache: &Arc<Cache>, job: &Job, requester: &Requester) -> Result<Bound> {
+    let named = named(cache, job, requester).await?;
+    // One source under two names is one resource, also if it has no version to be recognised by.
+    let nameless =
+        |it: &Declaration| Declaration { name: None, classpath: false, fetch: FetchMode::Lazy, ..it.clone() };
+    let mut first_use = HashMap::new();
+    let firsts: Vec<usize> =
+        (0..).zip(&named).map(|(at, (_, it))| *first_use.entry(nameless(it)).or_insert(at)).collect();
+    let acquire = |at: usize| {
+        let (declaration, is_first) = (&named[at].1, firsts[at] == at);
+        async move {
+            if !is_first {
+                return Ok(None);
+            }
+            cache.acquire(declaration, requester).await.map(Some).during(|| cannot_use(declaration))
+        }
+    };
+    let acquired: Vec<Option<Hold>> =
+        stream::iter(0..named.len()).map(acquire).buffered(PARALLEL_CHECKS).try_collect().await?;
+
+    let (mut entries, mut holds) = (Vec::new(), Vec::<Hold>::new());
+    for (((name, declaration), hold), first) in named.into_iter().zip(acquired).zip(firsts) {
+        let Declaration { uri, kind, fetch, classpath, .. } = declaration;
+        let hold = hold.or_else(|| cache.hold(&holds[first].resource, &requester.access, fetch));
+        let hold = hold.ok_or_else(|| Fault::other("a held resource was evicted"))?;
+        let record = &hold.resource.record;
+        entries.push(Entry { name, uri, kind, fetch, classpath, resource: record.id.clone(), path: record.path() });
+        holds.push(hold);
+    }
+    let pairs = || entries.iter().zip(&holds);
+    if !job.limits.is_unlimited() {
+        let mut files = Vec::new();
+        for (entry, hold) in pairs() {
+            files.extend(hold.resource.file_sizes()?.into_iter().map(|size| (entry.name.as_str(), size)));
+        }
+        job.limits.check(&files)?;
+    }
+    cache.check_room(pairs().filter(|(entry, _)| entry.fetch != FetchMode::Demand).map(|(_, hold)| hold))?;
+    pairs().filter(|(entry, _)| entry.fetch == FetchMode::Background).for_each(|(_, hold)| hold.resource.touch());
+    let eager = pairs().filter(|(entry, _)| entry.fetch == FetchMode::Eager);
+    let finish = |(entry, hold): (&Entry, &Hold)| {
+        let (resource, action) = (hold.resource.clone(), entry.failed_to_fetch());
+        async move { resource.finish().await.during(|| action) }
+    };
+    stream::iter(eager.map(finish).collect::<Vec<_>>()).buffer_unordered(PARALLEL_FETCHES).try_collect::<()>().await?;
+    Ok(Bound { entries, holds, user_classpath_first: job.user_classpath_first })
+}
+
+/// The job's declarations with their present versions and visibilities.
+pub async fn pin(cache: &Cache, job: &Job, requester: &Requester, checksum: bool) -> Result<Vec<Declaration>> {
+    let named = named(cache, job, requester).await?;
+    let pin = |at: usize| {
+        let declaration = &named[at].1;
+        async move { cache.pin(declaration, requester, checksum).await.during(|| cannot_use(declaration)) }
+    };
+    let pinned: Vec<_> = stream::iter(0..named.len()).map(pin).buffered(PARALLEL_FETCHES).try_collect().await?;
+    let sizes =
+        named.iter().zip(&pinned).flat_map(|((name, _), (_, sizes))| sizes.iter().map(|size| (name.as_str(), *size)));
+    job.limits.check(&sizes.collect::<Vec<_>>())?;
+    Ok(pinned.into_iter().map(|(declaration, _)| declaration).collect())
+}
+
+impl Entry {
+    pub(super) fn failed_to_fetch(&self) -> String {
+        format!("Failed to fetch `{}` from `{}`", self.name, self.uri)
+    }
+}

@@ -1,0 +1,281 @@
+//! Containers: working directories, and the holds that keep their resources in the cache.
+
+mod ending;
+pub mod environment;
+mod job;
+mod process;
+mod record;
+mod view;
+mod workdir;
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
+pub use ending::{Ending, Leftovers};
+pub use job::{Bound, Job, bind, pin};
+pub use process::Process;
+pub use record::{Entry, LinkInto};
+pub use view::{ContainerView, EntryView, Problem, Summary};
+
+use self::record::Record;
+use crate::cache::{Cache, Disk, Hold, Requester, Resource, boot_id};
+use crate::error::{Cause, During, Fault, Result};
+use crate::resource::{FetchMode, Namespace, name};
+use crate::worker::Access;
+
+/// Makes the kernel forget what was in a working directory, and unless the flag is set the directory itself.
+pub type Invalidate = Box<dyn Fn(&str, bool) + Send + Sync>;
+
+pub struct Containers {
+    cache: Arc<Cache>,
+    mount: PathBuf,
+    boot: String,
+    invalidate: Invalidate,
+    runtime: Handle,
+    all: Mutex<BTreeMap<String, Arc<Container>>>,
+    /// Applications that have finished, whose resources go with their last container.
+    finished_apps: Mutex<HashSet<Namespace>>,
+    closed: AtomicBool,
+    itself: Weak<Self>,
+}
+
+pub struct Container {
+    pub id: String,
+    pub uid: u32,
+    /// Who asked for it: its user, or a scheduler.
+    pub creator: u32,
+    disk: Arc<Disk>,
+    live: AtomicBool,
+    state: Mutex<State>,
+}
+
+struct State {
+    record: Record,
+    holds: Vec<Hold>,
+    /// Resources replaced by a rebind, which a process may still have open.
+    retired: Vec<Hold>,
+    removed: bool,
+}
+
+/// What a new container is, apart from its entries.
+pub struct Plan {
+    pub id: String,
+    /// Tells a repeated request from a second container with the same id.
+    pub token: String,
+    pub creator: u32,
+    /// No application was named, so it is its own.
+    pub own_app: bool,
+    pub link_into: Option<LinkInto>,
+    /// The container ends when this process, and the task that it starts, have.
+    pub runner: Option<Process>,
+}
+
+impl Container {
+    fn new(record: Record, disk: Arc<Disk>, holds: Vec<Hold>, retired: Vec<Hold>) -> Arc<Self> {
+        let (id, uid, creator) = (record.id.clone(), record.identity.uid, record.creator);
+        let live = record.finished.is_none().into();
+        Arc::new(Self {
+            id,
+            uid,
+            creator,
+            disk,
+            live,
+            state: Mutex::new(State { record, holds, retired, removed: false }),
+        })
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.live.load(Ordering::Relaxed)
+    }
+
+    fn directory(&self) -> PathBuf {
+        self.disk.scratch().join(&self.id)
+    }
+
+    pub fn app(&self) -> String {
+        self.state.lock().record.app.clone()
+    }
+
+    fn lock_live(&self) -> Result<parking_lot::MutexGuard<'_, State>> {
+        let state = self.state.lock();
+        if self.is_live() { Ok(state) } else { Err(Fault::other(format!("The container `{}` has finished", self.id))) }
+    }
+
+    /// From now on the container also waits for `task`.
+    pub fn adopt(&self, task: Process) -> Result<()> {
+        let mut state = self.lock_live()?;
+        state.record.watched.truncate(1);
+        state.record.watched.push(task);
+        state.record.save(&self.disk)
+    }
+}
+
+impl Containers {
+    /// `kernel_remembers` says that this server succeeds another on the same mounts.
+    pub fn load(
+        cache: Arc<Cache>,
+        mount: PathBuf,
+        invalidate: Invalidate,
+        kernel_remembers: bool,
+    ) -> Result<Arc<Self>> {
+        let (boot, runtime) = (boot_id()?, Handle::current());
+        let (all, finished_apps, closed) = Default::default();
+        let containers = Arc::new_cyclic(|itself| Self {
+            cache,
+            mount,
+            boot,
+            invalidate,
+            runtime,
+            all,
+            finished_apps,
+            closed,
+            itself: itself.clone(),
+        });
+        for disk in &containers.cache.disks {
+            for record in record::load_all(disk, &containers.mount)? {
+                containers.restore(record, disk, kernel_remembers);
+            }
+        }
+        Ok(containers)
+    }
+
+    fn restore(&self, mut record: Record, disk: &Arc<Disk>, kernel_remembers: bool) {
+        if record.boot != self.boot || record.mount != self.mount {
+            record.finished = Some(Timestamp::UNIX_EPOCH);
+        }
+        let root = record.watched.iter().filter(|_| record.foreign_root).find_map(Process::root);
+        let access = Access { identity: Arc::new(record.identity.clone()), root: root.map(Arc::new) };
+        let hold = |id: &str, fetch| self.cache.hold(&self.cache.by_id(id)?, &access, fetch);
+        let holds: Vec<Hold> = record.entries.iter().filter_map(|entry| hold(&entry.resource, entry.fetch)).collect();
+        record.retired.retain(|_| kernel_remembers);
+        let retired = record.retired.iter().filter_map(|id| hold(id, FetchMode::Lazy)).collect();
+        if record.finished.is_none() {
+            // Fills that were under way go on.
+            for entry in record.entries.iter().filter(|entry| entry.fetch != FetchMode::Demand) {
+                let started = |it: &Arc<Resource>| entry.fetch == FetchMode::Background || it.account.bytes() > 0;
+                self.cache.by_id(&entry.resource).filter(started).inspect(|resource| resource.touch());
+            }
+        }
+        if record.app_finished {
+            self.finished_apps.lock().insert(record.app_namespace());
+        }
+        let container = Container::new(record, disk.clone(), holds, retired);
+        self.all.lock().insert(container.id.clone(), container.clone());
+        self.watch(&container);
+    }
+
+    pub fn get(&self, id: &str) -> Option<Arc<Container>> {
+        self.all.lock().get(id).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Container>> {
+        self.all.lock().values().cloned().collect()
+    }
+
+    pub fn live_count(&self) -> usize {
+        self.all.lock().values().filter(|container| container.is_live()).count()
+    }
+
+    /// Exact only from `threshold` up, which saves counting.
+    pub fn count_of(&self, uid: u32, threshold: usize) -> usize {
+        let all = self.all.lock();
+        if all.len() < threshold { 0 } else { all.values().filter(|container| container.uid == uid).count() }
+    }
+
+    /// Stops or resumes taking new containers. Returns how many are live.
+    pub fn set_closed(&self, closed: bool) -> usize {
+        let all = self.all.lock();
+        self.closed.store(closed, Ordering::Relaxed);
+        all.values().filter(|container| container.is_live()).count()
+    }
+
+    /// The container that an earlier try of this very request made, if any. Fails if the id is taken.
+    pub fn already_made(&self, plan: &Plan) -> Result<Option<Arc<Container>>> {
+        name::check_id("container", &plan.id)?;
+        let Some(existing) = self.get(&plan.id) else { return Ok(None) };
+        if existing.creator == plan.creator && existing.state.lock().record.token == plan.token {
+            return Ok(Some(existing));
+        }
+        if !existing.is_live() && existing.creator == plan.creator && self.end(&existing, Leftovers::Refuse).is_ok() {
+            return Ok(None);
+        }
+        Err(taken(&plan.id))
+    }
+
+    pub fn create(&self, plan: Plan, requester: &Requester, bound: Bound) -> Result<Arc<Container>> {
+        let Bound { entries, holds, user_classpath_first } = bound;
+        let mut record = Record {
+            id: plan.id,
+            token: plan.token,
+            creator: plan.creator,
+            identity: (*requester.access.identity).clone(),
+            foreign_root: requester.access.root.is_some(),
+            user: requester.user.clone(),
+            app: requester.app.clone(),
+            app_finished: plan.own_app,
+            entries,
+            retired: Vec::new(),
+            user_classpath_first,
+            link_into: plan.link_into,
+            watched: plan.runner.into_iter().collect(),
+            boot: self.boot.clone(),
+            mount: self.mount.clone(),
+            bound: Timestamp::now(),
+            finished: None,
+            discard: false,
+        };
+        record.app_finished |= self.finished_apps.lock().contains(&record.app_namespace());
+        let draft = self.cache.on_some_disk(0, |disk| Ok((workdir::Draft::build(disk, &record)?, disk.clone())));
+        let (draft, disk) = draft.during(|| "Cannot make the working directory")?;
+        let container = Container::new(record, disk, holds, Vec::new());
+        let state = container.state.lock();
+        {
+            let mut all = self.all.lock();
+            if self.closed.load(Ordering::Relaxed) {
+                return Err(Cause::Passing.fault("The node is being unmounted, and takes no new containers"));
+            }
+            match all.entry(container.id.clone()) {
+                std::collections::btree_map::Entry::Occupied(_) => return Err(taken(&container.id)),
+                std::collections::btree_map::Entry::Vacant(place) => place.insert(container.clone()),
+            };
+        }
+        let published = state.record.save(&container.disk).and_then(|()| draft.publish(&container.directory()));
+        if let Err(fault) = published {
+            state.record.delete(&container.disk);
+            self.all.lock().remove(&container.id);
+            return Err(fault.during("Cannot make the working directory"));
+        }
+        drop(state);
+        self.watch(&container);
+        Ok(container)
+    }
+
+    /// Ends a container whose `run` was killed, once its task has exited too.
+    fn watch(&self, container: &Arc<Container>) {
+        let (containers, container) = (self.itself.clone(), Arc::downgrade(container));
+        self.runtime.spawn(async move {
+            let watched = |index: usize| container.upgrade()?.state.lock().record.watched.get(index).copied();
+            let Some(runner) = tokio::task::block_in_place(|| watched(0)) else { return };
+            runner.exited().await;
+            if let Some(task) = tokio::task::block_in_place(|| watched(1)) {
+                task.exited().await;
+            }
+            if let Some((containers, container)) =
+                containers.upgrade().zip(container.upgrade().filter(|it| it.is_live()))
+            {
+                tokio::task::spawn_blocking(move || containers.end(&container, Leftovers::Keep).map(drop));
+            }
+        });
+    }
+}
+
+fn taken(id: &str) -> Fault {
+    Fault::other(format!("A container `{id}` already exists"))
+        .hint(format!("Choose another id, or remove it with `sidefs container remove {id}`"))
+}

@@ -1,0 +1,50 @@
+//! A process that a container waits for.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use serde::{Deserialize, Serialize};
+
+/// With its start time, since process ids are reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pid: i32,
+    started: u64,
+}
+
+impl Process {
+    /// `None` unless it is running.
+    pub fn find(pid: i32) -> Option<Self> {
+        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The fields after the command name, which may itself hold brackets and spaces.
+        let fields = String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next()?).into_owned();
+        Some(Self { pid, started: fields.split_whitespace().nth(19)?.parse().ok()? })
+    }
+
+    fn exists(&self) -> bool {
+        Self::find(self.pid) == Some(*self)
+    }
+
+    pub(super) fn root(&self) -> Option<OwnedFd> {
+        let root = rustix::fs::open(format!("/proc/{}/root", self.pid), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        root.ok().filter(|_| self.exists())
+    }
+
+    pub(super) async fn exited(self) {
+        loop {
+            let handle = Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+            if !self.exists() {
+                return;
+            }
+            if let Some(handle) = handle
+                && crate::sys::readable(handle).await.is_ok()
+            {
+                return;
+            }
+            // Out of descriptors.
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+}

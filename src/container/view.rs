@@ -1,0 +1,131 @@
+//! Containers and entries as clients are told of them. Nothing here starts a fetch.
+
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Container, Containers, Entry, LinkInto, State};
+use crate::cache::{self, Resource};
+use crate::error::{Cause, Fault};
+use crate::resource::{Kind, Visibility, redacted};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Summary {
+    pub id: String,
+    pub user: String,
+    pub app: String,
+    /// `live`, or `finished` for one that stays for its leftovers or the debug delay.
+    pub state: String,
+    pub path: PathBuf,
+    pub entries: usize,
+    pub created: Timestamp,
+    /// Only looked for in finished containers.
+    pub leftovers: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ContainerView {
+    pub id: String,
+    pub workdir: PathBuf,
+    pub link_into: Option<LinkInto>,
+    pub user_classpath_first: bool,
+    pub entries: Vec<EntryView>,
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EntryView {
+    pub container: String,
+    pub name: String,
+    pub uri: String,
+    #[serde(rename = "type")]
+    pub kind: Kind,
+    pub visibility: Visibility,
+    pub mtime_ms: Option<i64>,
+    pub size: u64,
+    pub etag: Option<String>,
+    pub sha256: Option<String>,
+    pub state: cache::State,
+    pub path: PathBuf,
+    pub fetched_bytes: u64,
+    pub error: Option<String>,
+    pub id: String,
+    pub classpath: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Problem {
+    pub fault: Fault,
+    /// A reader was given the error. Otherwise only a background fetch met it.
+    pub delivered: bool,
+}
+
+impl Containers {
+    fn workdir(&self, container: &Container) -> PathBuf {
+        self.mount.join("containers").join(&container.id)
+    }
+
+    pub fn view(&self, container: &Container) -> ContainerView {
+        self.view_of(container, &container.state.lock())
+    }
+
+    pub(super) fn view_of(&self, container: &Container, state: &State) -> ContainerView {
+        let record = &state.record;
+        let (mut entries, mut problems) = (Vec::new(), Vec::new());
+        for entry in &record.entries {
+            let resource = self.cache.by_id(&entry.resource);
+            let delivered = resource.as_ref().and_then(|resource| resource.unrecovered_since(record.bound));
+            let lost = || Some(Cause::Missing.fault("the resource is no longer in the cache"));
+            let fault = delivered.clone().or_else(|| resource.as_ref().map_or_else(lost, |resource| resource.fault()));
+            entries.push(self.entry_view(container, entry, resource.as_deref(), fault.as_ref()));
+            let delivered = delivered.is_some() || resource.is_none();
+            problems.extend(fault.map(|fault| Problem { fault: fault.during(entry.failed_to_fetch()), delivered }));
+        }
+        let (id, workdir, link_into) = (container.id.clone(), self.workdir(container), record.link_into.clone());
+        ContainerView { id, workdir, link_into, user_classpath_first: record.user_classpath_first, entries, problems }
+    }
+
+    fn entry_view(
+        &self,
+        container: &Container,
+        entry: &Entry,
+        resource: Option<&Resource>,
+        fault: Option<&Fault>,
+    ) -> EntryView {
+        let record = resource.map(|resource| &resource.record);
+        EntryView {
+            container: container.id.clone(),
+            name: entry.name.clone(),
+            uri: redacted(&entry.uri.url),
+            kind: entry.kind,
+            visibility: record.map_or(Visibility::Private, |record| record.namespace.visibility()),
+            mtime_ms: record.and_then(|record| record.version.mtime_ms()),
+            size: record.map_or(0, |record| record.size),
+            etag: record.and_then(|record| record.version.etag.clone()),
+            sha256: record.and_then(|record| record.sha256.clone()),
+            state: resource.map_or(cache::State::Failed, Resource::state),
+            path: self.mount.join(&entry.path),
+            fetched_bytes: resource.map_or(0, Resource::fetched_bytes),
+            error: fault.map(|fault| fault.message.clone()),
+            id: entry.resource.clone(),
+            classpath: entry.classpath,
+        }
+    }
+
+    pub fn summary(&self, container: &Container) -> Summary {
+        let live = container.is_live();
+        let leftovers = if live { Vec::new() } else { self.leftovers_of(container).unwrap_or_default() };
+        let record = &container.state.lock().record;
+        Summary {
+            id: container.id.clone(),
+            user: record.user.clone(),
+            app: record.app.clone(),
+            state: if live { "live" } else { "finished" }.to_owned(),
+            path: self.workdir(container),
+            entries: record.entries.len(),
+            created: record.bound,
+            leftovers: leftovers.iter().map(|path| path.to_string_lossy().into_owned()).collect(),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Who is asking, and what they may see and do.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use rustix::fs::{AtFlags, CWD, StatxFlags};
+
+use super::Owner;
+use crate::cache::{Requester, Resource};
+use crate::container::Container;
+use crate::error::{Cause, Fault, Result};
+use crate::resource::name;
+use crate::worker::{Access, Identity};
+use crate::{sys, users};
+
+pub struct Caller {
+    pub uid: u32,
+    /// Zero if the node cannot see the process.
+    pub pid: i32,
+    gid: u32,
+    groups: Vec<u32>,
+    /// Root, or the user whose node this is.
+    pub is_administrator: bool,
+    is_service: bool,
+    shared: bool,
+    root: Option<Arc<OwnedFd>>,
+}
+
+impl Caller {
+    pub fn of(connection: &UnixStream, service_uids: &[u32], shared: bool) -> Result<Self> {
+        let peer = getsockopt(connection, PeerCredentials).map_err(Fault::other)?;
+        let (uid, gid, pid, groups) = (peer.uid(), peer.gid(), peer.pid(), sys::peer_groups(connection)?);
+        let is_administrator = uid == 0 || uid == rustix::process::geteuid().as_raw();
+        if !shared && !is_administrator {
+            return Err(Cause::Refused.fault("This node serves only its owner"));
+        }
+        Ok(Self {
+            uid,
+            pid,
+            gid,
+            groups,
+            is_administrator,
+            is_service: service_uids.contains(&uid),
+            shared,
+            root: None,
+        })
+    }
+
+    /// Any directory will do as a root: it is only ever walked with the rights of the user.
+    pub fn set_root(&mut self, root: Option<OwnedFd>) {
+        let place = |directory, path: &str| {
+            let found = rustix::fs::statx(directory, path, AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::MNT_ID);
+            found.ok().map(|found| (found.stx_mnt_id, found.stx_ino))
+        };
+        let foreign = root.as_ref().is_some_and(|root| place(root.as_fd(), "") != place(CWD, "/"));
+        self.root = root.filter(|_| foreign).map(Arc::new);
+    }
+
+    /// The account that `--user` names, unless that is the caller's own.
+    pub fn acting_for(&self, user: Option<&str>) -> Result<Option<users::Account>> {
+        let Some(account) = user.map(users::find).transpose()?.filter(|account| account.uid != self.uid) else {
+            return Ok(None);
+        };
+        let refused = |reason: &str| Err(Cause::Refused.fault(format!("Cannot act for `{}`: {reason}", account.name)));
+        if !self.shared {
+            refused("only a node mounted by root serves other users")
+        } else if !self.is_administrator && !self.is_service {
+            refused("only root and the config's `service_users` may use `--user`")
+        } else if account.uid == 0 || !self.is_administrator && account.groups.contains(&0) {
+            refused("`--user` never grants root")
+        } else {
+            Ok(Some(account))
+        }
+    }
+
+    pub fn requester(&self, owner: Owner, default_app: &str) -> Result<Requester> {
+        let Owner { user, app, mut environment } = owner;
+        let app = app.unwrap_or_else(|| default_app.to_owned());
+        name::check_id("application", &app)?;
+        let node_uid = rustix::process::geteuid().as_raw();
+        let (identity, root) = match self.acting_for(user.as_deref())? {
+            Some(account) => {
+                environment.insert("HOME".to_owned(), account.home.to_string_lossy().into_owned());
+                (Identity::new(account.uid, account.gid, account.groups, environment), self.root.clone())
+            }
+            None if node_uid != 0 && self.uid != node_uid => {
+                return Err(Cause::Refused.fault("This node serves only its owner"));
+            }
+            None => (Identity::new(self.uid, self.gid, self.groups.clone(), environment), self.root.clone()),
+        };
+        Ok(Requester { user: users::name_of(identity.uid), app, access: Access { identity: Arc::new(identity), root } })
+    }
+
+    pub fn may_manage(&self, container: &Container) -> bool {
+        self.is_administrator || self.uid == container.uid || self.uid == container.creator
+    }
+
+    pub fn may_see(&self, resource: &Resource) -> bool {
+        self.is_administrator || resource.was_declared_by(self.uid)
+    }
+
+    pub fn may_evict(&self, resource: &Resource) -> bool {
+        self.is_administrator || resource.record.namespace.owner() == Some(self.uid)
+    }
+
+    pub fn may_finish_apps_of(&self, uid: u32) -> bool {
+        self.is_administrator || self.uid == uid || self.is_service && uid != 0
+    }
+
+    pub fn require_administrator(&self, action: &str) -> Result<()> {
+        if self.is_administrator {
+            Ok(())
+        } else {
+            Err(Cause::Refused.fault(format!("Only the node's owner may {action}")))
+        }
+    }
+}

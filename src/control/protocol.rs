@@ -1,0 +1,147 @@
+//! Requests, and the answers that no lower layer defines. An answer is a `Result` of the type named at its request.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cache::State;
+use crate::container::{Job, Leftovers, LinkInto};
+use crate::resource::{Kind, Visibility};
+
+pub const PROTOCOL: u32 = 1;
+
+/// Comes with a descriptor of the client's root directory.
+#[derive(Serialize, Deserialize)]
+pub struct Envelope<R> {
+    pub protocol: u32,
+    pub request: R,
+}
+
+/// For whom sources are read. Who is asking comes from the kernel.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Owner {
+    pub user: Option<String>,
+    pub app: Option<String>,
+    pub environment: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Unmount {
+    IfIdle,
+    Drain,
+    Force,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Request {
+    /// `ContainerView`. With `watch`, the container ends when the client does.
+    Create {
+        id: String,
+        token: String,
+        job: Job,
+        owner: Owner,
+        link_into: Option<LinkInto>,
+        watch: bool,
+    },
+    /// The client is about to become the container's task.
+    Adopt {
+        id: String,
+    },
+    /// `Ending`, with a descriptor if there are leftovers.
+    Rebind {
+        id: String,
+        job: Job,
+        owner: Owner,
+        link_into: Option<LinkInto>,
+        leftovers: Leftovers,
+    },
+    /// `Ending`, with a descriptor if there are leftovers.
+    End {
+        id: String,
+        leftovers: Leftovers,
+    },
+    /// `Vec<OsString>`
+    Leftovers {
+        id: String,
+    },
+    /// `ContainerView`
+    View {
+        id: String,
+    },
+    /// `Vec<ContainerView>`
+    Views,
+    /// `Vec<Summary>`
+    Containers,
+    /// `Vec<Declaration>`
+    Pin {
+        job: Job,
+        owner: Owner,
+        checksum: bool,
+    },
+    /// `Vec<ResourceView>`
+    Prefetch {
+        job: Job,
+        owner: Owner,
+    },
+    FinishApp {
+        app: String,
+        user: Option<String>,
+    },
+    /// `Status`
+    Status,
+    /// `Vec<ResourceView>`
+    Resources,
+    /// `Vec<ResourceView>`, of what was evicted.
+    Evict {
+        ids: Vec<String>,
+    },
+    /// `Vec<ResourceView>`, of what was evicted.
+    Clean,
+    /// The number of resources checked, and a `Vec<ResourceView>` of the damaged ones.
+    Verify,
+    /// From the supervisor, when scratch files reach the free-space floor.
+    MakeRoom {
+        directory: PathBuf,
+        bytes: u64,
+    },
+    /// The connection closes when the node is gone.
+    Unmount(Unmount),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// The process that serves resources.
+    pub pid: u32,
+    pub supervisor_pid: u32,
+    pub version: String,
+    pub mount: PathBuf,
+    pub cache_dirs: Vec<PathBuf>,
+    pub failed_cache_dirs: Vec<PathBuf>,
+    pub cache_bytes: u64,
+    pub target_bytes: u64,
+    pub resources: usize,
+    pub containers: usize,
+    pub passthrough: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ResourceView {
+    pub id: String,
+    pub uri: String,
+    #[serde(rename = "type")]
+    pub kind: Kind,
+    pub visibility: Visibility,
+    pub user: Option<String>,
+    pub app: Option<String>,
+    pub mtime_ms: Option<i64>,
+    pub size: u64,
+    pub sha256: Option<String>,
+    pub state: State,
+    pub fetched_bytes: u64,
+    pub disk_bytes: u64,
+    /// How many entries hold it.
+    pub references: usize,
+    pub path: PathBuf,
+    pub error: Option<String>,
+}

@@ -1,0 +1,307 @@
+//! A source's own bytes: who waits for which, and what runs to get them.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use url::Url;
+
+use super::schedule::{SMALL_FILE, Schedule};
+use super::{Extents, Fetcher, Level, Listing, Sponsor};
+use crate::error::{Cause, Fault, Result};
+use crate::resource::Version;
+
+/// With no reader waiting, written bytes are proved this often.
+const PROOF_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Origin {
+    pub url: Url,
+    pub version: Version,
+    pub size: u64,
+    pub ranges: bool,
+    pub validated: bool,
+    pub sha256: Option<String>,
+    /// For a directory, whose files are laid end to end.
+    pub listing: Option<Listing>,
+}
+
+impl Origin {
+    /// Nothing can be trusted until everything is there.
+    pub(super) fn all_or_nothing(&self) -> bool {
+        !self.validated || self.sha256.is_some()
+    }
+
+    /// Without a validator, a second copy might differ from the one that readers have seen.
+    pub(super) fn check_repeatable(&self) -> Result<()> {
+        if self.validated || self.sha256.is_some() {
+            return Ok(());
+        }
+        Err(Cause::Changed.fault("its cached copy was lost, and the source cannot prove that it is still the same"))
+    }
+}
+
+pub struct Blob {
+    pub origin: Origin,
+    pub extents: Extents,
+    pub(super) fetcher: Arc<Fetcher>,
+    pub(super) sponsor: Arc<dyn Sponsor>,
+    state: Mutex<State>,
+}
+
+struct Want {
+    range: Range<u64>,
+    level: Level,
+    done: oneshot::Sender<Result<()>>,
+}
+
+struct State {
+    schedule: Schedule,
+    wants: Vec<Want>,
+    touched: bool,
+    stream_only: bool,
+    proving: bool,
+    last_proof: Instant,
+    /// The latest failure. It stops background work, and any progress clears it.
+    fault: Option<Fault>,
+    /// One background try is allowed in spite of `fault`.
+    probation: bool,
+    was_whole: bool,
+}
+
+impl Blob {
+    pub fn new(origin: Origin, extents: Extents, fetcher: Arc<Fetcher>, sponsor: Arc<dyn Sponsor>) -> Arc<Self> {
+        let state = State {
+            schedule: Schedule::new(origin.size),
+            wants: Vec::new(),
+            touched: false,
+            stream_only: !origin.ranges || !origin.validated,
+            proving: false,
+            last_proof: Instant::now(),
+            fault: None,
+            probation: false,
+            was_whole: extents.is_whole(),
+        };
+        Arc::new(Self { origin, extents, fetcher, sponsor, state: Mutex::new(state) })
+    }
+
+    pub(super) fn everything(&self) -> Range<u64> {
+        0..self.origin.size
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.extents.covers(&self.everything(), Level::Proven)
+    }
+
+    /// An earlier copy of this resource was served from another disk.
+    pub fn mark_once_whole(&self) {
+        self.state.lock().was_whole = true;
+    }
+
+    pub fn is_busy(&self) -> bool {
+        let state = self.state.lock();
+        state.schedule.lanes > 0 || state.proving
+    }
+
+    pub fn fault(&self) -> Option<Fault> {
+        self.state.lock().fault.clone()
+    }
+
+    /// Starts the background fill, if a holder wants one.
+    pub fn touch(self: &Arc<Self>) {
+        if !self.is_whole() && !std::mem::replace(&mut self.state.lock().touched, true) {
+            self.advance(|_| {});
+        }
+    }
+
+    /// Stops background work until the next touch.
+    pub fn rest(&self) {
+        let mut state = self.state.lock();
+        state.touched = false;
+        state.schedule.stop_reading_ahead();
+        state.fault.take_if(|fault| fault.cause == Cause::Damaged);
+    }
+
+    /// Gives a fill that failed for a reason that may have passed another try.
+    pub fn resume(self: &Arc<Self>) {
+        self.advance(|state| {
+            state.probation =
+                state.fault.as_ref().is_some_and(|fault| ![Cause::Changed, Cause::Damaged].contains(&fault.cause));
+        });
+    }
+
+    pub async fn want(self: &Arc<Self>, range: Range<u64>, level: Level) -> Result<()> {
+        if range.end > self.origin.size {
+            return Err(Fault::other("a read lies past the end of the source"));
+        }
+        if range.is_empty() {
+            return Ok(());
+        }
+        let (range, level) =
+            if self.origin.all_or_nothing() { (self.everything(), Level::Proven) } else { (range, level) };
+        if self.extents.covers(&range, level) {
+            return Ok(());
+        }
+        let (done, result) = oneshot::channel();
+        self.advance(|state| match (&state.fault, self.origin.check_repeatable()) {
+            // The same version would fail its digest again.
+            (Some(fault), _) if fault.cause == Cause::Damaged => drop(done.send(Err(fault.clone()))),
+            (_, Err(fault)) if state.was_whole && !self.is_whole() => drop(done.send(Err(fault))),
+            _ => state.wants.push(Want { range, level, done }),
+        });
+        result.await.unwrap_or_else(|_| Err(Fault::other("the fetch was abandoned")))
+    }
+
+    /// For a reader that will go on to the end: waits for the byte at `offset`, and says how far it may read.
+    pub async fn want_from(self: &Arc<Self>, offset: u64) -> Result<u64> {
+        self.advance(|state| state.schedule.read_to_end_from(offset));
+        self.want(offset..offset.saturating_add(1), Level::Written).await?;
+        let end = self.extents.with_written(|written| written.get(&offset).map(|range| range.end));
+        end.ok_or_else(super::extents::replaced)
+    }
+
+    pub async fn finish(self: &Arc<Self>) -> Result<()> {
+        self.want(self.everything(), Level::Proven).await
+    }
+
+    /// Waits for the source's first answer, so that `open` reports a changed or refused one, as programs expect.
+    /// Returns the cache file if it is whole.
+    pub async fn open(self: &Arc<Self>) -> Result<Option<File>> {
+        let whole = || self.extents.open_to_read(&self.everything(), Level::Proven);
+        if let Some(file) = whole()? {
+            return Ok(Some(file));
+        }
+        let first = async {
+            if self.origin.size <= SMALL_FILE || self.origin.all_or_nothing() {
+                self.finish().await
+            } else if self.extents.written_bytes() == 0 {
+                self.want(0..1, Level::Written).await
+            } else {
+                Ok(())
+            }
+        };
+        // In this order, so that the first bytes get the first lane.
+        tokio::join!(biased; first, async { self.touch() }).0?;
+        whole()
+    }
+
+    pub async fn read(self: &Arc<Self>, range: Range<u64>) -> Result<Vec<u8>> {
+        if range.is_empty() {
+            return Ok(Vec::new());
+        }
+        if !self.is_whole() {
+            self.advance(|state| state.schedule.note_read(&range));
+            self.touch();
+        }
+        loop {
+            if let Some(bytes) = self.extents.read(&range)? {
+                return Ok(bytes);
+            }
+            self.want(range.clone(), Level::Proven).await?;
+        }
+    }
+
+    pub(super) fn is_wanted(&self) -> bool {
+        !self.state.lock().wants.is_empty() || self.sponsor.is_held()
+    }
+
+    pub(super) fn progressed(self: &Arc<Self>) {
+        self.advance(|state| state.fault = None);
+    }
+
+    /// Applies a change, then wakes the readers that can go on and starts whatever is now due.
+    fn advance(self: &Arc<Self>, change: impl FnOnce(&mut State)) {
+        let wants_all = self.sponsor.wants_all();
+        let mut state = self.state.lock();
+        change(&mut state);
+        let ready = |want: &mut Want| want.done.is_closed() || self.extents.covers(&want.range, want.level);
+        for want in state.wants.extract_if(.., ready) {
+            let _ = want.done.send(Ok(()));
+        }
+        while self.start_lane(&mut state, wants_all) {}
+        self.start_proof(&mut state);
+    }
+
+    fn start_lane(self: &Arc<Self>, state: &mut State, wants_all: bool) -> bool {
+        // A resource's first lane needs no permit, so that slow sources cannot starve the others.
+        let permit = match state.schedule.lanes {
+            0 => None,
+            _ if state.stream_only => return false,
+            _ => match self.fetcher.lanes.clone().try_acquire_owned() {
+                Ok(permit) => Some(permit),
+                Err(_) => return false,
+            },
+        };
+        let spent = state.was_whole && !self.origin.validated;
+        let background = (state.fault.is_none() || state.probation) && !spent;
+        let fill = background && state.touched && wants_all;
+        let wanted = state.wants.iter().map(|want| want.range.clone());
+        let next = self.extents.with_written(|written| state.schedule.next(written, wanted, background, fill));
+        let Some(range) = next else { return false };
+        let stream = state.stream_only;
+        let range = if stream {
+            self.everything()
+        } else {
+            self.origin.listing.iter().fold(range, |range, listing| listing.cut(range))
+        };
+        state.schedule.claim(range.clone());
+        state.probation = false;
+        let blob = self.clone();
+        tokio::spawn(async move {
+            let result = blob.transfer(&range, stream).await;
+            drop(permit);
+            blob.advance(|state| {
+                state.schedule.unclaim(range.clone());
+                match result {
+                    Ok(honours_ranges) => state.stream_only |= !honours_ranges,
+                    Err(fault) => blob.fail(state, fault, &range),
+                }
+            });
+        });
+        true
+    }
+
+    fn start_proof(self: &Arc<Self>, state: &mut State) {
+        if state.proving || !self.extents.has_unproven() {
+            return;
+        }
+        let written = |range: &Range<u64>| self.extents.covers(range, Level::Written);
+        let idle = state.schedule.lanes == 0;
+        let routine =
+            (state.fault.is_none() || state.probation) && (idle || state.last_proof.elapsed() > PROOF_INTERVAL);
+        let due = routine || state.wants.iter().any(|want| written(&want.range));
+        if !due || self.origin.all_or_nothing() && !(idle && written(&self.everything())) {
+            return;
+        }
+        (state.proving, state.probation) = (true, false);
+        let blob = self.clone();
+        tokio::spawn(async move {
+            let result = blob.prove().await;
+            blob.advance(|state| {
+                (state.proving, state.last_proof) = (false, Instant::now());
+                state.was_whole |= blob.extents.is_whole();
+                match result {
+                    Ok(()) => state.fault = None,
+                    Err(fault) => blob.fail(state, fault, &blob.everything()),
+                }
+            });
+        });
+    }
+
+    fn fail(&self, state: &mut State, fault: Fault, range: &Range<u64>) {
+        match fault.cause {
+            Cause::Changed | Cause::Missing => self.extents.drop_unproven(),
+            Cause::Damaged => self.extents.clear(),
+            _ => {}
+        }
+        // A reader whose bytes lie elsewhere gets its own answer from its own lane.
+        let affected = |want: &mut Want| want.range.start < range.end && range.start < want.range.end;
+        for want in state.wants.extract_if(.., affected) {
+            let _ =
+                want.done.send(if self.extents.covers(&want.range, want.level) { Ok(()) } else { Err(fault.clone()) });
+        }
+        state.fault = Some(fault);
+    }
+}

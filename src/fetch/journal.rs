@@ -1,0 +1,172 @@
+//! The append-only log that says which ranges of a cache file are good.
+//!
+//! Nothing is synced on the way to a reader. A record counts if a later `Synced` covers it, or if it was written in
+//! the current [`Epoch`], during which the page cache cannot have been lost.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use crate::worker::Piece;
+
+const RECORD_BYTES: usize = 28;
+
+/// Names one mount of one file system during one boot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Epoch(pub u128);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Record {
+    Epoch(Epoch),
+    Size(u64),
+    Proven(Piece),
+    /// The first so many records, and the data they describe, are on the disk.
+    Synced(u64),
+}
+
+impl Record {
+    fn encode(&self) -> Vec<u8> {
+        let (tag, first, second, third): (u32, u64, u64, u32) = match self {
+            Self::Epoch(Epoch(id)) => (1, *id as u64, (id >> 64) as u64, 0),
+            Self::Size(size) => (2, *size, 0, 0),
+            Self::Proven(piece) => (3, piece.range.start, piece.range.end, piece.crc32),
+            Self::Synced(count) => (4, *count, 0, 0),
+        };
+        let mut bytes =
+            [&tag.to_le_bytes()[..], &first.to_le_bytes(), &second.to_le_bytes(), &third.to_le_bytes()].concat();
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        bytes
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let (body, crc) = bytes.split_last_chunk::<4>()?;
+        let (tag, rest) = body.split_first_chunk::<4>().filter(|_| crc32fast::hash(body).to_le_bytes() == *crc)?;
+        let (first, rest) = rest.split_first_chunk::<8>()?;
+        let (second, third) = rest.split_first_chunk::<8>()?;
+        let (first, second) = (u64::from_le_bytes(*first), u64::from_le_bytes(*second));
+        match u32::from_le_bytes(*tag) {
+            1 => Some(Self::Epoch(Epoch(u128::from(second) << 64 | u128::from(first)))),
+            2 => Some(Self::Size(first)),
+            3 if first < second => {
+                Some(Self::Proven(Piece { range: first..second, crc32: u32::from_le_bytes(*third.first_chunk()?) }))
+            }
+            4 => Some(Self::Synced(first)),
+            _ => None,
+        }
+    }
+}
+
+pub struct Journal {
+    path: PathBuf,
+    epoch: Epoch,
+    length: u64,
+    /// The last `Epoch` record is the current one.
+    in_epoch: bool,
+    unsynced: bool,
+}
+
+impl Journal {
+    /// Returns the records that can be trusted.
+    pub fn load(path: PathBuf, epoch: Epoch) -> (Self, Vec<Record>) {
+        let bytes = std::fs::read(&path).unwrap_or_default();
+        let mut records: Vec<Record> = bytes.chunks_exact(RECORD_BYTES).map_while(Record::decode).collect();
+        let last_epoch = records.iter().rfind(|record| matches!(record, Record::Epoch(_)));
+        let in_epoch = last_epoch == Some(&Record::Epoch(epoch));
+        let synced = records.iter().rev().find_map(|record| match record {
+            Record::Synced(count) => Some(*count as usize),
+            _ => None,
+        });
+        if !in_epoch {
+            records.truncate(synced.unwrap_or(0));
+        }
+        let unsynced = in_epoch && records.len() > synced.map_or(0, |count| count + 1);
+        (Self { path, epoch, length: records.len() as u64, in_epoch, unsynced }, records)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn reread(&self) -> Vec<Record> {
+        Self::load(self.path.clone(), self.epoch).1
+    }
+
+    pub fn append(&mut self, records: impl IntoIterator<Item = Record>) -> io::Result<()> {
+        let mut file = fs_err::OpenOptions::new().append(true).create(self.length == 0).open(&self.path)?;
+        // Cuts off what loading did not trust, or what a failed write left.
+        let trusted = self.length * RECORD_BYTES as u64;
+        if file.metadata()?.len() != trusted {
+            file.set_len(trusted)?;
+        }
+        let opening = [Record::Synced(self.length), Record::Epoch(self.epoch)].into_iter().filter(|_| !self.in_epoch);
+        let bytes: Vec<u8> = opening.chain(records).flat_map(|record| record.encode()).collect();
+        file.write_all(&bytes)?;
+        self.length += (bytes.len() / RECORD_BYTES) as u64;
+        (self.in_epoch, self.unsynced) = (true, true);
+        Ok(())
+    }
+
+    /// How many records a sync that starts now would cover, if any need it.
+    pub fn unsynced(&self) -> Option<u64> {
+        self.unsynced.then_some(self.length)
+    }
+
+    pub fn mark_synced(&mut self, count: u64) -> io::Result<()> {
+        let later = self.length > count;
+        self.append([Record::Synced(count)])?;
+        self.unsynced = later;
+        Ok(())
+    }
+
+    pub fn remove(&mut self) {
+        let _ = std::fs::remove_file(&self.path);
+        (self.length, self.in_epoch, self.unsynced) = (0, false, false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn proven(start: u64) -> Record {
+        Record::Proven(Piece { range: start..start + 1, crc32: 7 })
+    }
+
+    fn pieces(path: &Path, epoch: u128) -> Vec<Record> {
+        let records = Journal::load(path.to_owned(), Epoch(epoch)).1;
+        records.into_iter().filter(|record| matches!(record, Record::Proven(_))).collect()
+    }
+
+    #[test]
+    fn only_synced_records_outlive_their_epoch() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("log");
+        let (mut journal, _) = Journal::load(path.clone(), Epoch(1));
+        journal.append([proven(0)]).unwrap();
+        let covered = journal.unsynced().unwrap();
+        journal.append([proven(1)]).unwrap();
+        journal.mark_synced(covered).unwrap();
+        assert_eq!(pieces(&path, 1), [proven(0), proven(1)]);
+        assert_eq!(pieces(&path, 2), [proven(0)]);
+
+        Journal::load(path.clone(), Epoch(2)).0.append([proven(2)]).unwrap();
+        assert_eq!(pieces(&path, 2), [proven(0), proven(2)]);
+        assert_eq!(pieces(&path, 3), [proven(0)]);
+    }
+
+    #[test]
+    fn any_torn_log_gives_a_prefix_of_what_was_written() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("log");
+        let written: Vec<Record> = (0..10).map(proven).collect();
+        Journal::load(path.clone(), Epoch(1)).0.append(written.clone()).unwrap();
+        let (bytes, mut random) = (std::fs::read(&path).unwrap(), fastrand::Rng::with_seed(1));
+        for _ in 0..200 {
+            let mut torn = bytes[..random.usize(1..=bytes.len())].to_vec();
+            let position = random.usize(..torn.len());
+            torn[position] ^= random.u8(1..);
+            std::fs::write(&path, torn).unwrap();
+            let found = pieces(&path, 1);
+            assert!(found.len() < written.len() && written.starts_with(&found));
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Getting a resource's bytes onto the cache's disk, in the order its readers need them.
+//!
+//! Bytes are *written* when a worker has put them in the cache file, and *proven* once the source has afterwards
+//! been seen to still be the pinned version. Readers get only proven bytes, or zip members whose CRC has passed.
+
+mod blob;
+mod directory;
+mod extents;
+mod journal;
+mod members;
+mod retry;
+mod schedule;
+mod transfer;
+mod unpacked;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::sync::Semaphore;
+
+pub use blob::{Blob, Origin};
+pub use directory::Listing;
+pub use extents::{Extents, Level};
+pub use journal::Epoch;
+pub use retry::retrying;
+pub use unpacked::Unpacked;
+
+use crate::error::Result;
+use crate::worker::{Access, Workers};
+
+/// Parallel transfers on the whole node, beyond the one that each resource may always have.
+const SHARED_LANES: usize = 64;
+
+/// What all fetches on a node share.
+pub struct Fetcher {
+    pub workers: Workers,
+    lanes: Arc<Semaphore>,
+}
+
+impl Fetcher {
+    pub fn new(workers: Workers) -> Self {
+        Self { workers, lanes: Arc::new(Semaphore::new(SHARED_LANES)) }
+    }
+}
+
+/// On whose behalf and at whose cost a resource is fetched.
+#[async_trait]
+pub trait Sponsor: Send + Sync {
+    /// Ways to read the source, the most promising first.
+    fn accesses(&self) -> Vec<Access>;
+    fn is_held(&self) -> bool;
+    /// Whether some holder wants the whole resource.
+    fn wants_all(&self) -> bool;
+    /// Makes room on the disk, and counts it as used until [`Self::unreserve`].
+    async fn reserve(&self, bytes: u64) -> Result<()>;
+    /// Gives back reserved room, and counts what the resource's files take instead.
+    fn unreserve(&self, bytes: u64);
+}
+
+/// Room on the disk for bytes that are about to be written.
+pub struct Reservation {
+    sponsor: Arc<dyn Sponsor>,
+    bytes: u64,
+}
+
+impl Reservation {
+    pub fn empty(sponsor: Arc<dyn Sponsor>) -> Self {
+        Self { sponsor, bytes: 0 }
+    }
+
+    /// Replaces what was reserved, which has been written by now, with room for `bytes` more.
+    pub async fn renew(&mut self, bytes: u64) -> Result<()> {
+        self.release(self.bytes);
+        self.sponsor.reserve(bytes).await?;
+        self.bytes = bytes;
+        Ok(())
+    }
+
+    fn release(&mut self, bytes: u64) {
+        let bytes = bytes.min(self.bytes);
+        if bytes > 0 {
+            self.bytes -= bytes;
+            self.sponsor.unreserve(bytes);
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.release(self.bytes);
+    }
+}

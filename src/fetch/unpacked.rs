@@ -1,0 +1,294 @@
+//! An archive or a directory: its member table, and reads of its members.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
+use tokio::task::spawn_blocking;
+
+use super::extents::replaced;
+use super::members::Extractions;
+use super::retry::{Retry, retrying};
+use super::{Blob, Extents, Level, Reservation};
+use crate::archive::{Data, Store, Tree, zip};
+use crate::error::{Cause, Fault, Result};
+use crate::worker::{Call, Event, Job, Outcome, Piece, Question};
+
+/// Work that runs to its end whoever stops waiting for it.
+pub(super) type Task<T> = Shared<BoxFuture<'static, Result<T>>>;
+
+pub(super) fn start_task<T: Clone + Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Task<T> {
+    let handle = tokio::spawn(work);
+    async { handle.await? }.boxed().shared()
+}
+
+pub struct Unpacked {
+    pub blob: Arc<Blob>,
+    pub pack: Extents,
+    pub table: Extents,
+    name: String,
+    pattern: Option<String>,
+    state: Mutex<State>,
+    /// Read since the last [`Self::shed_if_unused`].
+    used: AtomicBool,
+    pub(super) extractions: Extractions,
+}
+
+#[derive(Default)]
+struct State {
+    tree: Option<Arc<Tree>>,
+    loading: Option<Task<Arc<Tree>>>,
+    /// The latest failure. Damage is kept while the resource is held: the same version would fail again.
+    fault: Option<Fault>,
+}
+
+impl Unpacked {
+    pub fn new(blob: Arc<Blob>, pack: Extents, table: Extents, name: String, pattern: Option<String>) -> Arc<Self> {
+        let (state, used, extractions) = Default::default();
+        Arc::new(Self { blob, pack, table, name, pattern, state, used, extractions })
+    }
+
+    /// The source is no longer needed.
+    pub fn is_whole(&self) -> bool {
+        let has_table = self.table.is_whole() || self.blob.origin.listing.is_some();
+        has_table && (self.blob.is_whole() || self.pack.is_whole() && self.pattern.is_none())
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.state.lock().loading.is_some() || self.blob.is_busy()
+    }
+
+    pub fn fault(&self) -> Option<Fault> {
+        let unpacking = self.state.lock().fault.clone();
+        unpacking.or_else(|| self.extractions.fault()).or_else(|| self.blob.fault().filter(|_| !self.is_whole()))
+    }
+
+    pub fn rest(&self) {
+        self.state.lock().fault.take_if(|fault| fault.cause == Cause::Damaged);
+        self.extractions.forget_faults();
+        self.blob.rest();
+    }
+
+    /// Frees the table's memory; it is read from the disk again when needed.
+    pub fn shed_if_unused(&self) {
+        if !self.used.swap(false, Ordering::Relaxed) {
+            self.state.lock().tree = None;
+        }
+    }
+
+    /// Starts fetching without waiting for it.
+    pub fn touch(self: &Arc<Self>) {
+        if !self.is_whole() {
+            let _ = self.loaded_or_loading();
+            self.fill();
+        }
+    }
+
+    pub async fn finish(self: &Arc<Self>) -> Result<()> {
+        if !self.is_whole() && self.tree().await?.whole_pack_crc.is_none() {
+            self.blob.finish().await?;
+        }
+        Ok(())
+    }
+
+    fn fill(&self) {
+        if !self.is_whole() && self.state.lock().fault.is_none() {
+            self.blob.touch();
+        }
+    }
+
+    pub async fn tree(self: &Arc<Self>) -> Result<Arc<Tree>> {
+        self.used.store(true, Ordering::Relaxed);
+        let tree = retrying(|| async {
+            match self.loaded_or_loading()? {
+                Ok(tree) => Ok(tree),
+                Err(loading) => loading.await,
+            }
+        });
+        let tree = tree.await?;
+        self.fill();
+        Ok(tree)
+    }
+
+    fn loaded_or_loading(self: &Arc<Self>) -> Result<Result<Arc<Tree>, Task<Arc<Tree>>>> {
+        let mut state = self.state.lock();
+        if let Some(tree) = &state.tree {
+            return Ok(Ok(tree.clone()));
+        }
+        if let Some(fault) = state.fault.as_ref().filter(|fault| fault.cause == Cause::Damaged) {
+            return Err(fault.clone());
+        }
+        let this = self.clone();
+        let load = async move {
+            let result = this.load().await;
+            let (tree, fault) =
+                (result.clone().ok(), result.clone().err().filter(|fault| fault.cause != Cause::Passing));
+            *this.state.lock() = State { tree, loading: None, fault };
+            result
+        };
+        Ok(Err(state.loading.get_or_insert_with(|| start_task(load)).clone()))
+    }
+
+    async fn load(self: &Arc<Self>) -> Result<Arc<Tree>> {
+        let this = self.clone();
+        if let Some(tree) = spawn_blocking(move || this.read_stored()).await?? {
+            return Ok(Arc::new(tree));
+        }
+        if self.table.is_whole() && !self.blob.is_whole() {
+            self.blob.origin.check_repeatable()?;
+        }
+        let result = self.unpack().await;
+        if let Err(fault) = &result {
+            self.blob.rest();
+            self.table.clear();
+            self.pack.clear();
+            if fault.cause == Cause::Damaged {
+                self.blob.extents.clear();
+            }
+            self.blob.sponsor.unreserve(0);
+        }
+        if result.as_ref().is_err_and(|fault| fault.cause == Cause::Damaged) {
+            // An archive that was overwritten in mid-fetch looks damaged too.
+            self.blob.confirm().await?;
+        }
+        result.map(Arc::new)
+    }
+
+    fn read_stored(&self) -> Result<Option<Tree>> {
+        if let Some(listing) = &self.blob.origin.listing {
+            return listing.tree().map(Some);
+        }
+        let tree = self.table.read_whole()?.and_then(|bytes| Tree::from_bytes(&bytes).ok());
+        Ok(tree.filter(|tree| tree.whole_pack_crc.is_none() || self.pack.is_whole()))
+    }
+
+    async fn unpack(self: &Arc<Self>) -> Result<Tree> {
+        let (blob, size) = (&self.blob, self.blob.origin.size);
+        let tail = if zip::is_likely(&self.name) { size.saturating_sub(zip::TAIL_BYTES)..size } else { 0..0 };
+        let head = 0..size.min(1);
+        let fill = async { blob.touch() };
+        let (head, tail, ()) =
+            tokio::join!(biased; blob.want(head, Level::Written), blob.want(tail, Level::Written), fill);
+        head.and(tail)?;
+
+        let (raw, raw_generation) = blob.extents.open_to_fill(size)?;
+        let ((pack, pack_generation), (table, table_generation)) = (self.pack.open_empty()?, self.table.open_empty()?);
+        let job = Job::Unpack { size, name: self.name.clone(), pattern: self.pattern.clone() };
+        let files = vec![raw, pack, table.try_clone()?];
+        let mut call = blob.fetcher.workers.start(&blob.any_access()?, job, files)?;
+        let (mut reservation, mut consumed) = (Reservation::empty(blob.sponsor.clone()), rangemap::RangeSet::new());
+        let outcome = loop {
+            match call.next().await {
+                Event::Ask(_) if self.is_abandoned() => call.answer(Err(Cause::Passing.fault("nobody needs it now"))),
+                Event::Ask(question) => call.answer(self.answer(question, &mut reservation, &mut consumed).await),
+                Event::Done(outcome) => break outcome,
+                Event::Wrote(_) => return Err(Call::unexpected()),
+            }
+        };
+        // What the worker read must still be in the same file, and be the pinned version.
+        let unchanged = || (blob.extents.generation() == raw_generation).then_some(()).ok_or_else(replaced);
+        if outcome.as_ref().is_err_and(|fault| fault.cause == Cause::Damaged) {
+            blob.extents.open_to_read(&(0..0), Level::Written)?;
+            blob.fault().filter(|fault| fault.cause == Cause::Damaged).map_or_else(unchanged, Err)?;
+        }
+        let Outcome::Filled(stored) = outcome? else { return Err(Call::unexpected()) };
+        let proofs = consumed.into_iter().map(|range| blob.want(range, Level::Proven));
+        let parse = spawn_blocking(move || Tree::from_bytes(&read_table(&table)?));
+        let (proven, tree) = tokio::join!(futures_util::future::try_join_all(proofs), parse);
+        proven?;
+        unchanged()?;
+        let tree = tree??;
+        match tree.whole_pack_crc {
+            Some(crc32) => self.pack.adopt(pack_generation, Piece { range: 0..tree.pack_size, crc32 })?,
+            None => self.pack.clear(),
+        }
+        self.table.adopt(table_generation, stored)?;
+        if tree.whole_pack_crc.is_some() {
+            blob.rest();
+            let blob = blob.clone();
+            spawn_blocking(move || {
+                blob.extents.clear();
+                blob.sponsor.unreserve(0);
+            });
+        }
+        Ok(tree)
+    }
+
+    /// No container holds the archive and no reader waits for it.
+    fn is_abandoned(&self) -> bool {
+        !self.blob.sponsor.is_held() && self.state.lock().loading.as_ref().and_then(Shared::strong_count) == Some(1)
+    }
+
+    async fn answer(
+        &self,
+        question: Question,
+        reservation: &mut Reservation,
+        consumed: &mut rangemap::RangeSet<u64>,
+    ) -> Result<u64> {
+        let range = match question {
+            Question::Reserve(bytes) => return reservation.renew(bytes).await.map(|()| bytes),
+            Question::Need(range) => self.blob.want(range.clone(), Level::Written).await.map(|()| range)?,
+            Question::NeedFrom(offset) => offset..self.blob.want_from(offset).await?,
+        };
+        consumed.extend((!range.is_empty()).then(|| range.clone()));
+        Ok(range.end)
+    }
+
+    /// Reads `range` of a member, which the caller has clipped to its size.
+    pub async fn read(self: &Arc<Self>, tree: &Arc<Tree>, data: &Data, range: Range<u64>) -> Result<Vec<u8>> {
+        let at = |base: u64| base.saturating_add(range.start)..base.saturating_add(range.end);
+        match data {
+            Data::Text(text) => Ok(tree.text(text).to_vec()),
+            Data::Flat(store, offset) => self.read_store(*store, at(*offset)).await,
+            Data::Sparse(store, extents) => {
+                let mut bytes = vec![0; (range.end - range.start) as usize];
+                let first =
+                    extents.partition_point(|extent| extent.file_offset.saturating_add(extent.length) <= range.start);
+                for extent in extents[first..].iter().take_while(|extent| extent.file_offset < range.end) {
+                    let from = extent.file_offset.max(range.start);
+                    let length = extent.file_offset.saturating_add(extent.length).min(range.end).saturating_sub(from);
+                    let stored = extent.store_offset.saturating_add(from - extent.file_offset);
+                    let part = self.read_store(*store, stored..stored.saturating_add(length)).await?;
+                    bytes[(from - range.start) as usize..][..part.len()].copy_from_slice(&part);
+                }
+                Ok(bytes)
+            }
+            Data::Zipped(index) => {
+                let member = tree.zipped.get(*index as usize).ok_or_else(Call::unexpected)?;
+                let (wanted, mut retry) = (at(member.pack.start), Retry::default());
+                for round in 0.. {
+                    if let Some(bytes) = self.pack.read(&wanted)? {
+                        return Ok(bytes);
+                    }
+                    if round > 0 {
+                        retry.after(replaced(), false).await?;
+                    }
+                    retrying(|| self.extract(tree, *index)).await?;
+                }
+                Err(replaced())
+            }
+        }
+    }
+
+    async fn read_store(self: &Arc<Self>, store: Store, range: Range<u64>) -> Result<Vec<u8>> {
+        if store == Store::Raw {
+            return self.blob.read(range).await;
+        }
+        if let Some(bytes) = self.pack.read(&range)? {
+            return Ok(bytes);
+        }
+        // The pack was lost. Unpacking the same version again puts every member where it was.
+        self.state.lock().tree.take_if(|_| !self.pack.is_whole());
+        self.tree().await?;
+        self.pack.read(&range)?.ok_or_else(|| Fault::other("the member is not in the unpacked archive"))
+    }
+}
+
+fn read_table(mut table: &std::fs::File) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    std::io::Read::read_to_end(&mut table, &mut bytes)?;
+    Ok(bytes)
+}

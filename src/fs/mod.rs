@@ -1,0 +1,35 @@
+//! The three FUSE file systems under a node's directory. They translate; the layers below decide.
+
+mod layout;
+mod opens;
+mod resources;
+pub mod scratch;
+pub mod session;
+mod waiting;
+
+use serde::{Deserialize, Serialize};
+
+pub use layout::{listings_above, namespace_inode};
+pub use opens::Opens;
+pub use resources::Resources;
+
+/// Each is its own FUSE connection, because whether `open` reaches the server is a property of the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Area {
+    Files,
+    Archives,
+    Containers,
+}
+
+impl Area {
+    pub const ALL: [Self; 3] = [Self::Files, Self::Archives, Self::Containers];
+
+    pub fn of(record: &crate::cache::Record) -> Self {
+        if record.is_tree() { Self::Archives } else { Self::Files }
+    }
+}
+
+fn errno(fault: &crate::error::Fault) -> fuser::Errno {
+    fuser::Errno::from_i32(fault.cause.errno())
+}

@@ -1,0 +1,135 @@
+//! Mounting, and carrying a connection over to another process.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use fuser::{Filesystem, InitFlags, KernelConfig, MountOption, Notifier, Request, Session, SessionACL};
+use serde::{Deserialize, Serialize};
+
+use super::Area;
+use crate::sys;
+
+const THREADS: usize = 4;
+const MAX_WRITE: u32 = 1 << 20;
+/// Read-aheads that wait for a slow source fill this queue, and must leave room for everyone else's.
+const MAX_BACKGROUND: u16 = 16384;
+const INIT_OPCODE: u32 = 26;
+
+/// What the kernel said when the connection was made.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Greeting {
+    major: u32,
+    minor: u32,
+    capabilities: u64,
+}
+
+impl Greeting {
+    pub fn has_passthrough(&self) -> bool {
+        InitFlags::from_bits_retain(self.capabilities).contains(InitFlags::FUSE_PASSTHROUGH)
+            && rustix::process::geteuid().is_root()
+    }
+
+    pub fn has_resend(&self) -> bool {
+        InitFlags::from_bits_retain(self.capabilities).contains(InitFlags::FUSE_HAS_RESEND)
+    }
+
+    /// `struct fuse_in_header` and `struct fuse_init_in`.
+    fn to_request(self) -> Vec<u8> {
+        let mut words = [0u32; 26];
+        (words[0], words[1], words[2]) = (size_of_val(&words) as u32, INIT_OPCODE, 2);
+        let (low, high) =
+            (self.capabilities as u32 | InitFlags::FUSE_INIT_EXT.bits() as u32, (self.capabilities >> 32) as u32);
+        words[10..15].copy_from_slice(&[self.major, self.minor, MAX_WRITE, low, high]);
+        words.iter().flat_map(|word| word.to_ne_bytes()).collect()
+    }
+}
+
+/// Every process that serves a connection must ask for the same.
+pub(super) fn negotiate(area: Area, config: &mut KernelConfig) {
+    let mut wanted = InitFlags::FUSE_PARALLEL_DIROPS | InitFlags::FUSE_ASYNC_DIO;
+    wanted |= match area {
+        Area::Files => InitFlags::empty(),
+        Area::Archives => InitFlags::FUSE_DO_READDIRPLUS | InitFlags::FUSE_CACHE_SYMLINKS,
+        Area::Containers => InitFlags::FUSE_ATOMIC_O_TRUNC | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP,
+    };
+    if area != Area::Archives && rustix::process::geteuid().is_root() {
+        wanted |= InitFlags::FUSE_PASSTHROUGH;
+        // Two, so that the cache may be on an overlay.
+        let _ = config.set_max_stack_depth(2);
+    }
+    let _ = config.add_capabilities(wanted & config.capabilities());
+    let _ = (config.set_max_background(MAX_BACKGROUND), config.set_max_write(MAX_WRITE));
+}
+
+fn settings(area: Area, shared: bool) -> fuser::Config {
+    let mut config = fuser::Config::default();
+    config.mount_options = vec![
+        MountOption::FSName("sidefs".into()),
+        MountOption::Subtype("sidefs".into()),
+        MountOption::DefaultPermissions,
+        MountOption::NoSuid,
+        MountOption::NoDev,
+        // Without this, root could write to a cache file through passthrough.
+        if area == Area::Containers { MountOption::RW } else { MountOption::RO },
+    ];
+    config.acl = if shared { SessionACL::All } else { SessionACL::Owner };
+    config.n_threads = Some(THREADS);
+    config
+}
+
+struct Greeter(Area, Arc<OnceLock<Greeting>>);
+
+impl Filesystem for Greeter {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        let (fuser::Version(major, minor), capabilities) = (config.kernel_abi(), config.capabilities().bits());
+        let _ = self.1.set(Greeting { major, minor, capabilities });
+        negotiate(self.0, config);
+        Ok(())
+    }
+}
+
+/// A mounted connection that nobody serves yet. Dropping it does not unmount.
+pub struct Connection {
+    pub device: OwnedFd,
+    pub greeting: Greeting,
+    pub notifier: Notifier,
+}
+
+pub fn mount(area: Area, directory: &Path, shared: bool) -> io::Result<Connection> {
+    let greeting = Arc::new(OnceLock::new());
+    let session = Session::new(Greeter(area, greeting.clone()), directory, &settings(area, shared))?;
+    let greeting = *greeting.get().ok_or_else(|| io::Error::other("the kernel sent no greeting"))?;
+    let connection =
+        Connection { device: session.as_fd().try_clone_to_owned()?, greeting, notifier: session.notifier() };
+    std::mem::forget(session);
+    Ok(connection)
+}
+
+/// Serves a connection that has already had its handshake, on new threads. `ended` runs when it is unmounted.
+///
+/// fuser insists on a handshake, so it gets the kernel's greeting again from a socket, which is then swapped for the
+/// real device.
+pub fn serve(
+    filesystem: impl Filesystem,
+    area: Area,
+    shared: bool,
+    device: &OwnedFd,
+    greeting: Greeting,
+    ended: impl FnOnce(io::Result<()>) + Send + 'static,
+) -> io::Result<Notifier> {
+    let (ours, theirs) = UnixDatagram::pair()?;
+    ours.send(&greeting.to_request())?;
+    let config = settings(area, shared);
+    let session = Session::from_fd(filesystem, theirs.into(), config.acl, config)?;
+    sys::redirect(session.as_fd(), device.as_fd())?;
+    let notifier = session.notifier();
+    if greeting.has_resend() {
+        // What a predecessor read and never answered.
+        notifier.resend()?;
+    }
+    std::thread::Builder::new().name(area.to_string()).spawn(move || ended(session.run()))?;
+    Ok(notifier)
+}

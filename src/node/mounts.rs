@@ -1,0 +1,141 @@
+//! A node's directory: its lock, its three mounts and its socket.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
+use rustix::mount::UnmountFlags;
+
+use crate::control::{self, Client};
+use crate::error::{During, Fault, Result};
+use crate::fs::Area;
+use crate::fs::session::{self, Connection};
+
+const LOCK: &str = ".lock";
+/// How long a node that is starting or leaving may keep its directory.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(60);
+/// Lets the kernel keep several large reads in flight.
+const FILE_READAHEAD_KB: &str = "4096";
+
+/// Everything in the directory is unmounted and removed when this is dropped.
+pub struct NodeDirectory {
+    pub path: PathBuf,
+    _lock: File,
+}
+
+impl NodeDirectory {
+    /// `None` if a node is running there.
+    pub fn claim(path: &Path) -> Result<Option<Self>> {
+        let deadline = Instant::now() + HANDOVER_PATIENCE;
+        loop {
+            let lock = File::options().append(true).create(true).mode(0o600).open(path.join(LOCK))?;
+            match lock.try_lock() {
+                // A node that leaves removes its lock file, so this one must still be in place.
+                Ok(()) if path.join(LOCK).metadata().ok().map(|it| it.ino()) == Some(lock.metadata()?.ino()) => {
+                    let directory = Self { path: path.to_owned(), _lock: lock };
+                    directory.clear();
+                    return Ok(Some(directory));
+                }
+                Err(TryLockError::Error(error)) => return Err(error.into()),
+                _ if Client::connect(path).is_ok() => return Ok(None),
+                _ if Instant::now() > deadline => {
+                    return Err(Fault::other("another node holds it and does not answer"));
+                }
+                _ => std::thread::sleep(Duration::from_millis(5)),
+            }
+        }
+    }
+
+    pub fn mount(&self, area: Area, shared: bool) -> Result<Connection> {
+        let place = self.path.join(area.to_string());
+        fs_err::create_dir_all(&place)?;
+        if fs_err::read_dir(&place)?.next().is_some() {
+            return Err(Fault::other(format!(
+                "`{}` is not empty, and a mount would hide what is in it",
+                place.display()
+            )));
+        }
+        let connection = session::mount(area, &place, shared).map_err(|error| mount_fault(&error))?;
+        if area == Area::Files {
+            // Only root may do this, and it only affects speed.
+            let _ = stat_without_asking(&place).map(|device| {
+                let (major, minor) = (device.stx_dev_major, device.stx_dev_minor);
+                std::fs::write(format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb"), FILE_READAHEAD_KB)
+            });
+        }
+        Ok(connection)
+    }
+
+    pub fn listen(&self, shared: bool) -> Result<UnixListener> {
+        let listen = |path: &Path| {
+            let listener = UnixListener::bind(path)?;
+            std::fs::set_permissions(path, std::fs::Permissions::from_mode(if shared { 0o666 } else { 0o600 }))?;
+            Ok(listener)
+        };
+        control::with_socket_path(&self.path, listen).during(|| "cannot make the control socket")
+    }
+
+    fn clear(&self) {
+        let _ = std::fs::remove_file(self.path.join(control::SOCKET));
+        for area in Area::ALL {
+            let place = self.path.join(area.to_string());
+            while is_sidefs_mount(&place) && unmount(&place).is_ok() {}
+            let _ = std::fs::remove_dir(place);
+        }
+    }
+}
+
+impl Drop for NodeDirectory {
+    fn drop(&mut self) {
+        self.clear();
+        let _ = std::fs::remove_file(self.path.join(LOCK));
+    }
+}
+
+/// Removes what a node that was killed left in `path`. False if there was nothing.
+pub fn clear_dead(path: &Path) -> Result<bool> {
+    Ok(path.join(LOCK).exists() && NodeDirectory::claim(path)?.is_some())
+}
+
+/// Works on a mount whose server is absent.
+fn stat_without_asking(path: &Path) -> rustix::io::Result<rustix::fs::Statx> {
+    rustix::fs::statx(CWD, path, AtFlags::STATX_DONT_SYNC | AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
+}
+
+fn is_sidefs_mount(path: &Path) -> bool {
+    let Ok(found) = stat_without_asking(path) else { return false };
+    let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
+    let device = format!(" {}:{} ", found.stx_dev_major, found.stx_dev_minor);
+    found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)
+        && String::from_utf8_lossy(&table)
+            .lines()
+            .any(|line| line.contains(&device) && line.contains(" - fuse.sidefs "))
+}
+
+fn unmount(path: &Path) -> io::Result<()> {
+    if rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {
+        return Ok(());
+    }
+    let run = |program| Command::new(program).args(["-u", "-z", "--"]).arg(path).stdin(Stdio::null()).status();
+    let status = run("fusermount3").or_else(|_| run("fusermount"))?;
+    if status.success() { Ok(()) } else { Err(io::Error::other(status.to_string())) }
+}
+
+fn mount_fault(error: &io::Error) -> Fault {
+    let fault = Fault::other(format!("cannot mount FUSE: {}", error.to_string().trim()));
+    match File::options().read(true).write(true).open("/dev/fuse") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Fault::other("cannot mount FUSE: there is no `/dev/fuse`")
+                .hint("Load the `fuse` kernel module; a container needs `--device /dev/fuse`")
+        }
+        Err(_) => Fault::other("cannot mount FUSE: this user may not open `/dev/fuse`")
+            .hint("Ask an administrator to give it mode 0666, or to run a shared node with `sidefs mount /run/sidefs`"),
+        Ok(_) if rustix::process::geteuid().is_root() => fault.hint("In a container, mounting needs `CAP_SYS_ADMIN`"),
+        Ok(_) => fault.hint("Mounting without root needs `fusermount3`, from the package `fuse3`"),
+    }
+}

@@ -1,0 +1,172 @@
+//! The process that serves resources and answers the control socket.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use fuser::Notifier;
+
+use super::link::{Handover, Notice, Supervisor};
+use super::{Settings, start_logging, stop_signals};
+use crate::cache::{Cache, Disk, Observer, Resource};
+use crate::container::Containers;
+use crate::control::Service;
+use crate::error::{Fault, Result};
+use crate::fs::{self, Area, Opens, Resources, session};
+use crate::worker::{Access, Identity, credential_environment};
+use crate::{users, wire};
+
+/// Long enough that a task's start is over before its resources are flushed.
+const COMMIT_INTERVAL: Duration = Duration::from_secs(5);
+/// Stands for references that the kernel took before this server began to count.
+const UNCOUNTED_REFERENCES: i64 = 1 << 40;
+
+struct Kernel {
+    supervisor: Arc<Supervisor>,
+    archives: Notifier,
+}
+
+impl Observer for Kernel {
+    /// Without `opendir` messages, the kernel keeps listings until it is told.
+    fn added(&self, resource: &Resource) {
+        for directory in fs::listings_above(&resource.record.namespace) {
+            let _ = self.archives.inval_inode(directory, 0, 0);
+        }
+    }
+
+    fn prune(&self, resource: &Resource) {
+        let record = &resource.record;
+        if resource.kernel_references.load(Ordering::Relaxed) > 0 {
+            let (area, parent) = (Area::of(record), fs::namespace_inode(&record.namespace).0);
+            self.supervisor.tell(&Notice::Prune { area, parent, name: record.id.clone() }, &[]);
+        }
+        self.added(resource);
+    }
+}
+
+pub fn serve() -> Result<()> {
+    let link = wire::parent_link()?;
+    let (handover, descriptors) = wire::receive(&link)?;
+    let supervisor = Arc::new(Supervisor(link.into()));
+    rustix::process::umask(0o077.into());
+    stop_signals().thread_block().map_err(Fault::other)?;
+    start_logging();
+    // A thread that panics may leave a reader unanswered; a fresh server answers it.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let _context = runtime.enter();
+    let started = start(handover, descriptors, &supervisor);
+    supervisor.tell(&Notice::Started(started.as_ref().map(drop).map_err(Clone::clone)), &[]);
+    let Ok(service) = started else { std::process::exit(1) };
+    stop_signals().wait().map_err(Fault::other)?;
+    (service.leave)(None);
+    Ok(())
+}
+
+fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Supervisor>) -> Result<Arc<Service>> {
+    let Handover { settings, greeting, successor } = handover;
+    let locks = descriptors.split_off(descriptors.len().min(5));
+    let [listener, files, archives, ledger, lifeline] =
+        <[OwnedFd; 5]>::try_from(descriptors).map_err(|_| Fault::other("the supervisor sent too few descriptors"))?;
+    std::thread::spawn(move || {
+        let _ = (File::from(lifeline).read(&mut [0]), &locks);
+        std::process::exit(1);
+    });
+
+    let (config, shared) = (&settings.config, settings.is_shared());
+    let service_uids = config.service_users.iter().map(|name| Ok(users::find(name)?.uid)).collect::<Result<_>>()?;
+    let disks: Vec<Disk> =
+        config.cache_dirs.iter().filter_map(|path| Disk::open(path, config).ok()).filter(Disk::check).collect();
+    let cache = Cache::load(config.clone(), disks, shared.then(|| fetch_user(&settings)).transpose()?)?;
+    if successor {
+        cache.resources().iter().for_each(|it| it.kernel_references.store(UNCOUNTED_REFERENCES, Ordering::Relaxed));
+    }
+    let link = supervisor.clone();
+    let invalidate =
+        move |id: &str, keep_root| link.tell(&Notice::InvalidateContainer { id: id.into(), keep_root }, &[]);
+    let containers = Containers::load(cache.clone(), settings.directory.clone(), Box::new(invalidate), successor)?;
+
+    let (link, flushed) = (supervisor.clone(), cache.clone());
+    let leave = move |client: Option<&UnixStream>| {
+        link.tell(&Notice::Leaving, client.map(AsFd::as_fd).as_slice());
+        flushed.commit(true);
+        std::process::exit(0);
+    };
+    let service = Arc::new(Service {
+        cache: cache.clone(),
+        containers,
+        mount: settings.directory.clone(),
+        shared,
+        passthrough: greeting.has_passthrough(),
+        service_uids,
+        runtime: tokio::runtime::Handle::current(),
+        leave: Box::new(leave),
+        activity: Default::default(),
+    });
+    let serve = |area, device: &OwnedFd, opens| {
+        let (filesystem, service) =
+            (Resources::new(area, cache.clone(), shared, opens, greeting.has_passthrough()), service.clone());
+        session::serve(filesystem, area, shared, device, greeting, move |_| (service.leave)(None))
+    };
+    serve(Area::Files, &files, Some(Opens::load(ledger.into())?))?;
+    let archives = serve(Area::Archives, &archives, None)?;
+    let _ = cache.observer.set(Box::new(Kernel { supervisor: supervisor.clone(), archives }));
+
+    service.containers.tend();
+    let accepting = service.clone();
+    std::thread::Builder::new()
+        .name("control".into())
+        .spawn(move || accepting.accept_forever(&UnixListener::from(listener)))?;
+    start_upkeep(&service, &settings)?;
+    tracing::info!(directory = ?settings.directory, resources = cache.count(), "serving");
+    Ok(service)
+}
+
+fn fetch_user(settings: &Settings) -> Result<Access> {
+    let account = match &settings.config.fetch_user {
+        Some(name) => users::find(name)?,
+        None => users::find("sidefs").or_else(|_| users::find("nobody"))?,
+    };
+    if account.uid == 0 {
+        return Err(Fault::other("`fetch_user` must not be root"));
+    }
+    // What the node's own login can read is not thereby public.
+    let mut environment = credential_environment();
+    environment.retain(|name, _| name != "HOME" && name != "NETRC");
+    Ok(Identity::new(account.uid, account.gid, Vec::new(), environment).into())
+}
+
+fn start_upkeep(service: &Arc<Service>, settings: &Settings) -> Result<()> {
+    let every = |name: &str, interval: Duration, task: Box<dyn Fn(&Service) + Send>| {
+        let service = service.clone();
+        std::thread::Builder::new().name(name.into()).spawn(move || {
+            let _context = service.runtime.enter();
+            loop {
+                std::thread::sleep(interval);
+                task(&service);
+            }
+        })
+    };
+    every("commit", COMMIT_INTERVAL, Box::new(|service| service.cache.commit(false)))?;
+    every("tend-cache", settings.config.clean_interval, Box::new(|service| service.cache.tend()))?;
+    let idle_exit = settings.personal.then_some(settings.config.idle_exit);
+    let tend = move |service: &Service| {
+        service.containers.tend();
+        if idle_exit.is_some_and(|limit| service.idle_time() >= limit) {
+            if service.containers.set_closed(true) == 0 {
+                (service.leave)(None);
+            }
+            service.containers.set_closed(false);
+        }
+    };
+    every("tend", settings.config.clean_interval.min(Duration::from_secs(1)), Box::new(tend))?;
+    Ok(())
+}

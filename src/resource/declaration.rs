@@ -1,0 +1,202 @@
+//! One line of a job's description, and the words it is made of.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use super::{Pin, Uri, name, source_name};
+use crate::error::{Fault, Result};
+use crate::text;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Kind {
+    #[default]
+    File,
+    Archive,
+    /// A jar of which the matching members are unpacked, beside the jar itself.
+    Pattern,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ValueEnum, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Visibility {
+    /// Shared by every user; the source must be open to everyone
+    Public,
+    /// Shared by one user's containers
+    Private,
+    /// Shared by one application, and deleted when it finishes
+    Application,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum FetchMode {
+    /// Start on first use, then fetch the rest in the background
+    #[default]
+    Lazy,
+    /// Fetch only what is read
+    Demand,
+    /// Start when the container is created
+    Background,
+    /// Finish before the task starts
+    Eager,
+}
+
+/// Who shares a resource.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Namespace {
+    Public,
+    Private { uid: u32, user: String },
+    Application { uid: u32, user: String, app: String },
+}
+
+impl Namespace {
+    pub fn visibility(&self) -> Visibility {
+        match self {
+            Self::Public => Visibility::Public,
+            Self::Private { .. } => Visibility::Private,
+            Self::Application { .. } => Visibility::Application,
+        }
+    }
+
+    pub fn owner(&self) -> Option<u32> {
+        match self {
+            Self::Public => None,
+            Self::Private { uid, .. } | Self::Application { uid, .. } => Some(*uid),
+        }
+    }
+
+    /// Where it is under `files/` and `archives/`.
+    pub fn path(&self) -> PathBuf {
+        match self {
+            Self::Public => "public".into(),
+            Self::Private { user, .. } => Path::new("users").join(user),
+            Self::Application { user, app, .. } => Path::new("apps").join(user).join(app),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Declaration {
+    pub uri: Uri,
+    pub name: Option<String>,
+    pub kind: Kind,
+    /// Absent: public if that can be proved, else private.
+    pub visibility: Option<Visibility>,
+    pub fetch: FetchMode,
+    pub pin: Pin,
+    pub pattern: Option<String>,
+    pub classpath: bool,
+    /// The pin was written by Hadoop.
+    pub from_hadoop: bool,
+}
+
+impl Declaration {
+    pub fn parse(item: &str, kind: Kind, base: &Path) -> Result<Self> {
+        let (uri, name) = Uri::parse(item, base)?;
+        let (fetch, pin) = Default::default();
+        Ok(Self { uri, name, kind, visibility: None, fetch, pin, pattern: None, classpath: false, from_hadoop: false })
+    }
+
+    pub fn entry_name(&self) -> Result<String> {
+        let Some(name) = self.name.clone().or_else(|| source_name(&self.uri.url)) else {
+            return Err(Fault::other(format!("`{}` does not end in a file name", self.uri))
+                .hint("Give it a name by adding `#name`"));
+        };
+        let name = name::tidy_entry(&name);
+        name::check_entry(name)?;
+        Ok(name.to_owned())
+    }
+
+    /// Takes in a second declaration of the entry `name`. Only a repeat of the same source is harmless.
+    pub fn merge(&mut self, other: Self, name: &str) -> Result<()> {
+        fn either<T: PartialEq>(first: Option<T>, second: Option<T>, differ: &mut bool) -> Option<T> {
+            *differ |= first.is_some() && second.is_some() && first != second;
+            first.or(second)
+        }
+        let clash = |what: String| {
+            Err(Fault::other(format!("The name `{name}` is {what}")).hint("Give one of them another name with `#name`"))
+        };
+        if self.uri.url != other.uri.url {
+            return clash(format!("given to both `{}` and `{}`", self.uri, other.uri));
+        }
+        if (self.kind, &self.pattern) != (other.kind, &other.pattern) {
+            return clash(format!("given to `{}` both as type `{}` and as type `{}`", self.uri, self.kind, other.kind));
+        }
+        let (mut differ, Pin { mtime_ms, size, etag, sha256 }) = (false, std::mem::take(&mut self.pin));
+        self.pin = Pin {
+            mtime_ms: either(mtime_ms, other.pin.mtime_ms, &mut differ),
+            size: either(size, other.pin.size, &mut differ),
+            etag: either(etag, other.pin.etag, &mut differ),
+            sha256: either(sha256, other.pin.sha256, &mut differ),
+        };
+        self.visibility = either(self.visibility, other.visibility, &mut differ);
+        if differ {
+            return clash(format!("given to `{}` twice, with different versions or visibilities", self.uri));
+        }
+        self.classpath |= other.classpath;
+        self.uri.bare |= other.uri.bare;
+        Ok(())
+    }
+
+    /// Checks all that can be checked without the source.
+    pub fn check(&self) -> Result<()> {
+        let invalid = |problem: &dyn fmt::Display| Err(Fault::other(format!("`{}` {problem}", self.uri)));
+        if let Some((name, _)) = self.name.as_ref().zip(self.uri.wildcard()) {
+            return invalid(&format_args!("is a wildcard, so it cannot be given the one name `{name}`"));
+        }
+        let is_digest = |digest: &String| digest.len() == 64 && hex::decode(digest).is_ok();
+        if !self.pin.sha256.as_ref().is_none_or(is_digest) {
+            return invalid(&"has a `sha256` that is not 64 hexadecimal digits");
+        }
+        if let Some(pattern) = &self.pattern {
+            if self.kind != Kind::Pattern {
+                return invalid(&"has a `pattern`, but its `type` is not `pattern`");
+            }
+            if let Err(error) = regex_lite::Regex::new(pattern) {
+                return invalid(&format_args!("has an invalid `pattern`: {error}"));
+            }
+        }
+        self.entry_name().map(drop)
+    }
+}
+
+/// Hadoop's limits on what one job may ship.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Limits {
+    pub count: Option<u64>,
+    pub total_bytes: Option<u64>,
+    pub single_bytes: Option<u64>,
+}
+
+impl Limits {
+    pub fn is_unlimited(&self) -> bool {
+        self.count.or(self.total_bytes).or(self.single_bytes).is_none()
+    }
+
+    /// `files` has each file's entry name and packed size; a directory appears once for each file in it.
+    pub fn check(&self, files: &[(&str, u64)]) -> Result<()> {
+        let over = |what: String, limit: String, property: &str| {
+            Err(Fault::other(format!("{what}, over the limit of {limit} in `mapreduce.job.cache.limit.{property}`")))
+        };
+        if let Some(limit) = self.count.filter(|limit| files.len() as u64 > *limit) {
+            return over(format!("The job has {} resources", files.len()), limit.to_string(), "max-resources");
+        }
+        if let Some(limit) = self.single_bytes
+            && let Some((name, size)) = files.iter().find(|(_, size)| *size > limit)
+        {
+            return over(format!("`{name}` has {size} bytes"), text::size(limit), "max-single-resource-mb");
+        }
+        let total = files.iter().fold(0u64, |total, (_, size)| total.saturating_add(*size));
+        match self.total_bytes.filter(|limit| total > *limit) {
+            Some(limit) => over(format!("The job has {total} bytes in all"), text::size(limit), "max-resources-mb"),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Hadoop's cache properties, from `job.xml` and `-D`.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::str::FromStr;
+
+use super::{Declaration, Kind, Limits, Uri, Visibility};
+use crate::error::{During, Fault, Result};
+use crate::text;
+
+const OLD_PREFIXES: [(&str, &str); 2] =
+    [("mapred.cache.", "mapreduce.job.cache."), ("mapred.job.classpath.", "mapreduce.job.classpath.")];
+const MISSPELLINGS: [&str; 2] = ["mapred.cache.file", "mapred.cache.archive"];
+/// What Hadoop unpacks from a job jar unless told otherwise.
+const JOB_JAR_PATTERN: &str = "(?:classes/|lib/).*";
+const MAX_SUBSTITUTIONS: usize = 1000;
+const MAX_VALUE_BYTES: usize = 16 << 20;
+
+/// Every value given for each property, in order, under its current name.
+#[derive(Default)]
+pub struct Properties {
+    values: HashMap<String, Vec<String>>,
+    pub warnings: Vec<String>,
+}
+
+impl Properties {
+    pub fn add_file(&mut self, path: &Path) -> Result<()> {
+        self.add_xml(&text::read_file(path)?).during(|| format!("Invalid job configuration `{}`", path.display()))
+    }
+
+    fn add_xml(&mut self, xml: &str) -> Result<()> {
+        let document = roxmltree::Document::parse(xml.trim_start()).map_err(Fault::other)?;
+        if !document.root_element().has_tag_name("configuration") {
+            return Err(Fault::other("its root element is not `<configuration>`"));
+        }
+        if document.descendants().any(|node| node.has_tag_name("include")) {
+            return Err(Fault::other("it includes other files").hint("Pass each file with its own `--conf`"));
+        }
+        let mut seen = std::collections::HashSet::new();
+        for property in document.descendants().filter(|node| node.has_tag_name("property")) {
+            let field = |tag: &str| {
+                let element = property.children().find(|child| child.has_tag_name(tag));
+                let words = element.map(|element| element.children().filter(|node| node.is_text()));
+                let text = words.map(|words| words.filter_map(|node| node.text()).collect::<String>());
+                text.or_else(|| property.attribute(tag).map(str::to_owned))
+            };
+            let name = field("name").ok_or_else(|| Fault::other("a `<property>` has no `<name>`"))?;
+            let (name, value) = (self.current_name(name.trim()), field("value").unwrap_or_default());
+            // Hadoop writes some properties under both of their names; that is one value, not a repeat.
+            if seen.insert((name.clone(), value.clone())) {
+                self.values.entry(name).or_default().push(value);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn add_definition(&mut self, definition: &str) -> Result<()> {
+        let (name, value) =
+            definition.split_once('=').ok_or_else(|| Fault::other(format!("`-D {definition}` is not `key=value`")))?;
+        let name = self.current_name(name.trim());
+        self.values.entry(name).or_default().push(value.to_owned());
+        Ok(())
+    }
+
+    fn current_name(&mut self, name: &str) -> String {
+        if MISSPELLINGS.contains(&name) {
+            self.warnings.push(format!("Hadoop ignores `{name}`; sidefs takes it as `{name}s`"));
+            return self.current_name(&format!("{name}s"));
+        }
+        match name {
+            "fs.default.name" => "fs.defaultFS".to_owned(),
+            "mapred.jar" => "mapreduce.job.jar".to_owned(),
+            _ => OLD_PREFIXES
+                .iter()
+                .find_map(|(old, new)| Some(format!("{new}{}", name.strip_prefix(old)?)))
+                .unwrap_or_else(|| name.to_owned()),
+        }
+    }
+
+    /// Replaces `${name}` by another property or `${env.NAME}` by a variable; anything else stays as written.
+    fn expand(&self, value: &str) -> Result<String> {
+        let mut value = value.trim().to_owned();
+        for _ in 0..MAX_SUBSTITUTIONS {
+            let known = value.match_indices("${").find_map(|(start, _)| {
+                let (name, _) = value[start + 2..].split_once('}')?;
+                let replacement = match (name.strip_prefix("env."), self.values.get(name)) {
+                    (_, Some(values)) => values.last()?.trim().to_owned(),
+                    (Some(variable), _) => std::env::var(variable).ok()?,
+                    _ => std::env::var("USER").ok().filter(|_| name == "user.name")?,
+                };
+                Some((start..start + name.len() + 3, replacement))
+            });
+            match known {
+                None => return Ok(value),
+                Some(_) if value.len() > MAX_VALUE_BYTES => break,
+                Some((range, replacement)) => value.replace_range(range, &replacement),
+            }
+        }
+        Err(Fault::other("A property's `${...}` references never end"))
+    }
+
+    fn last(&self, name: &str) -> Result<Option<String>> {
+        let value = self.values.get(name).and_then(|values| values.last());
+        Ok(value.map(|value| self.expand(value)).transpose()?.filter(|value| !value.is_empty()))
+    }
+
+    /// The items of every value given, since repeats add up.
+    fn list(&self, name: &str) -> Result<Vec<String>> {
+        let mut items = Vec::new();
+        for value in self.values.get(name).into_iter().flatten() {
+            let value = self.expand(value)?;
+            if !value.is_empty() {
+                items.extend(value.split(',').map(|item| item.trim().to_owned()));
+            }
+        }
+        Ok(items)
+    }
+
+    /// A list that is matched by position with `length` URIs, or absent.
+    fn column<T: FromStr>(&self, name: &str, length: usize) -> Result<Vec<Option<T>>> {
+        let items = self.list(name)?;
+        if items.is_empty() {
+            return Ok(std::iter::repeat_with(|| None).take(length).collect());
+        }
+        if items.len() != length {
+            let (values, uris) = (text::count(items.len(), "value"), text::count(length, "URI"));
+            return Err(Fault::other(format!("`{name}` has {values} for {uris}")));
+        }
+        items.iter().map(|item| parse_value(name, item).map(Some)).collect()
+    }
+
+    /// A path without a scheme is on the default file system.
+    fn on_default_fs(&self, item: &str, kind: Kind, base: &Path) -> Result<Declaration> {
+        match self.last("fs.defaultFS")?.filter(|root| !root.starts_with("file:")) {
+            Some(root) if !Uri::has_scheme(item) && !item.is_empty() => {
+                let home = if item.starts_with('/') { String::new() } else { self.expand("/user/${user.name}/")? };
+                Declaration::parse(&format!("{}{home}{item}", root.trim_end_matches('/')), kind, base)
+            }
+            _ => Declaration::parse(item, kind, base),
+        }
+    }
+
+    pub fn declarations(&self, base: &Path) -> Result<Vec<Declaration>> {
+        let mut declarations = Vec::new();
+        if let Some(jar) = self.last("mapreduce.job.jar")? {
+            let pattern = self.last("mapreduce.job.jar.unpack.pattern")?.or(Some(JOB_JAR_PATTERN.to_owned()));
+            let jar = self.on_default_fs(&jar, Kind::Pattern, base)?;
+            let (name, visibility) = (Some("job.jar".to_owned()), Some(Visibility::Application));
+            declarations.push(Declaration { name, visibility, pattern, classpath: true, ..jar });
+        }
+        declarations.extend(self.cache_list("files", Kind::File, base)?);
+        declarations.extend(self.cache_list("archives", Kind::Archive, base)?);
+        // These three hold the command line's flags, so a path is local.
+        for (name, kind) in [("tmpfiles", Kind::File), ("tmparchives", Kind::Archive), ("tmpjars", Kind::File)] {
+            for item in self.list(name)? {
+                let declared = Declaration::parse(&item, kind, base).during(|| format!("In `{name}`"))?;
+                // A submitted job lists them again under the cache properties, where they were staged to.
+                let name_taken = |other: &Declaration| other.entry_name().ok() == declared.entry_name().ok();
+                let staged = self.values.contains_key("mapreduce.job.dir") && declarations.iter().any(name_taken);
+                if !staged {
+                    declarations.push(Declaration { classpath: name == "tmpjars", ..declared });
+                }
+            }
+        }
+        Ok(declarations)
+    }
+
+    fn cache_list(&self, plural: &str, kind: Kind, base: &Path) -> Result<Vec<Declaration>> {
+        let name = format!("mapreduce.job.cache.{plural}");
+        let items = self.list(&name)?;
+        let timestamps = self.column::<i64>(&format!("{name}.timestamps"), items.len())?;
+        let sizes = self.column::<u64>(&format!("{name}.filesizes"), items.len())?;
+        let public = self.column::<bool>(&format!("{name}.visibilities"), items.len())?;
+        let mut declarations = Vec::new();
+        for (index, item) in items.iter().enumerate() {
+            let mut declared = self.on_default_fs(item, kind, base).during(|| format!("In `{name}`"))?;
+            (declared.pin.mtime_ms, declared.pin.size, declared.from_hadoop) = (timestamps[index], sizes[index], true);
+            // Hadoop's `true` is only a ceiling, which is what leaving the visibility open means.
+            declared.visibility = (public[index] == Some(false)).then_some(Visibility::Private);
+            declarations.push(declared);
+        }
+        for item in self.list(&format!("mapreduce.job.classpath.{plural}"))? {
+            let wanted = self.on_default_fs(&item, kind, base)?;
+            // Hadoop writes class-path items without their scheme and host.
+            let same = |declared: &&mut Declaration| declared.uri.url.path() == wanted.uri.url.path();
+            match declarations.iter_mut().find(same) {
+                Some(declared) => declared.classpath = true,
+                None => declarations.push(Declaration { classpath: true, ..wanted }),
+            }
+        }
+        Ok(declarations)
+    }
+
+    pub fn limits(&self) -> Result<Limits> {
+        let limit = |suffix: &str, unit: u64| -> Result<Option<u64>> {
+            let name = format!("mapreduce.job.cache.limit.{suffix}");
+            let value = self.last(&name)?.map(|value| parse_value::<i64>(&name, &value)).transpose()?;
+            Ok(value.filter(|value| *value > 0).map(|value| value.unsigned_abs().saturating_mul(unit)))
+        };
+        Ok(Limits {
+            count: limit("max-resources", 1)?,
+            total_bytes: limit("max-resources-mb", 1 << 20)?,
+            single_bytes: limit("max-single-resource-mb", 1 << 20)?,
+        })
+    }
+
+    pub fn user_classpath_first(&self) -> Result<bool> {
+        let name = "mapreduce.job.user.classpath.first";
+        self.last(name)?.map_or(Ok(false), |value| parse_value(name, &value))
+    }
+}
+
+fn parse_value<T: FromStr>(name: &str, value: &str) -> Result<T> {
+    value.to_ascii_lowercase().parse().map_err(|_| Fault::other(format!("`{name}` has the invalid value `{value}`")))
+}

@@ -1,0 +1,12 @@
+//! How a job describes what it needs: URIs, names, pins, manifests and Hadoop's properties.
+
+mod declaration;
+pub mod hadoop;
+pub mod manifest;
+pub mod name;
+mod uri;
+mod version;
+
+pub use declaration::{Declaration, FetchMode, Kind, Limits, Namespace, Visibility};
+pub use uri::{Uri, child_url, decode_path, encode_name, redacted, source_name};
+pub use version::{Pin, Version, check_digest};

@@ -1,0 +1,81 @@
+//! What needs `unsafe` or has no safe wrapper, in one place.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+/// This same binary in one of its hidden roles, with `link` as its standard input.
+pub fn own_program(role: &str, link: UnixStream) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("sidefs").args(["internal", role]).stdin(OwnedFd::from(link)).stdout(Stdio::null()).current_dir("/");
+    command
+}
+
+/// The supplementary groups that the peer had when it connected.
+pub fn peer_groups(stream: &UnixStream) -> io::Result<Vec<u32>> {
+    let mut groups = vec![0u32; 64];
+    loop {
+        let mut bytes = size_of_val(groups.as_slice()) as libc::socklen_t;
+        // SAFETY: the kernel writes at most `bytes` bytes, which is the size of `groups`.
+        let status = unsafe {
+            let (level, name) = (libc::SOL_SOCKET, libc::SO_PEERGROUPS);
+            libc::getsockopt(stream.as_raw_fd(), level, name, groups.as_mut_ptr().cast(), &raw mut bytes)
+        };
+        let error = io::Error::last_os_error();
+        groups.resize(bytes as usize / size_of::<u32>(), 0);
+        if status == 0 {
+            return Ok(groups);
+        } else if error.raw_os_error() != Some(libc::ERANGE) {
+            return Err(error);
+        }
+    }
+}
+
+/// Closes what the shell or scheduler left open, so that a pipe does not wait for the node's end.
+/// Call it before anything in this process has opened a file.
+pub fn close_inherited_descriptors() {
+    let names = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let descriptors: Vec<i32> = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for descriptor in descriptors.into_iter().filter(|descriptor| *descriptor > 2) {
+        // SAFETY: no Rust value owns a descriptor yet; the listing's own is already closed, which is harmless.
+        unsafe { libc::close(descriptor) };
+    }
+}
+
+/// Runs `prepare` in the child between fork and exec. The caller must have no other threads.
+pub fn before_exec(command: &mut Command, prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static) {
+    // SAFETY: with one thread no lock can be held at the fork, so the child may allocate and do I/O.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Takes over a backing id that a predecessor registered on the same connection.
+pub fn adopt_backing(reply: &fuser::ReplyOpen, id: u32) -> fuser::BackingId {
+    // SAFETY: ids come from the ledger, which drops each before it is closed and lives as long as the connection.
+    unsafe { reply.wrap_backing(id) }
+}
+
+/// Makes `target`, which something else owns, refer to the same open file as `source`.
+pub fn redirect(target: BorrowedFd<'_>, source: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: both are open, and `target` stays open, so its owner can go on using and closing it.
+    if unsafe { libc::dup3(source.as_raw_fd(), target.as_raw_fd(), libc::O_CLOEXEC) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
+}
+
+/// With `SIGCHLD` ignored, as a parent may leave it, a child's exit status would be lost.
+pub fn reap_own_children() {
+    // SAFETY: the default action runs no code of ours.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+}
+
+/// Waits until there is something to read, or the other end has gone.
+pub async fn readable(descriptor: OwnedFd) -> io::Result<()> {
+    // SAFETY: the registration owns the descriptor, so it stays open and the same for as long as it is registered.
+    let registered =
+        unsafe { tokio::io::unix::AsyncFd::register_with_interest(descriptor, tokio::io::Interest::READABLE) };
+    registered?.readable().await.map(drop)
+}

@@ -1,0 +1,45 @@
+//! Small conversions to and from text that several layers share.
+
+use std::path::Path;
+
+use crate::error::{During, Fault, Result};
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// Reads a file that a person wrote, in whichever Unicode encoding their editor saved it.
+pub fn read_file(path: &Path) -> Result<String> {
+    use std::io::Read;
+    let mut bytes = Vec::new();
+    fs_err::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let result = if bytes.len() as u64 > MAX_FILE_BYTES {
+        Err(Fault::other(format!("it is larger than the limit of {}", size(MAX_FILE_BYTES))))
+    } else if malformed || text.contains('\0') {
+        Err(Fault::other(format!("it is not {} text", encoding.name())).hint("Save the file as UTF-8"))
+    } else {
+        Ok(text.into_owned())
+    };
+    result.during(|| format!("Cannot read `{}`", path.display()))
+}
+
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().iec().to_string()
+}
+
+/// An unguessable name of `2 * N` hexadecimal digits.
+pub fn random_id<const N: usize>() -> Result<String> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(Fault::other)?;
+    Ok(hex::encode(bytes))
+}
+
+/// A digest of any serialisable value, for use as a key.
+pub fn fingerprint(value: &impl serde::Serialize) -> Result<String> {
+    use sha2::Digest;
+    Ok(hex::encode(&sha2::Sha256::digest(serde_json::to_vec(value).map_err(Fault::other)?)[..16]))
+}
+
+/// `1 file`, `2 files`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

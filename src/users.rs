@@ -1,0 +1,41 @@
+//! The system's user database.
+
+use std::ffi::CString;
+use std::path::PathBuf;
+
+use nix::unistd::{Uid, User};
+
+use crate::error::{Fault, Result};
+
+#[derive(Clone, Debug)]
+pub struct Account {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub home: PathBuf,
+}
+
+/// By name, or else by number.
+pub fn find(name: &str) -> Result<Account> {
+    let by_number = || User::from_uid(Uid::from_raw(name.parse().ok()?)).ok()?;
+    let user = User::from_name(name).ok().flatten().or_else(by_number);
+    let user = user.ok_or_else(|| Fault::other(format!("There is no user `{name}`")))?;
+    let groups = nix::unistd::getgrouplist(&CString::new(user.name.as_str()).map_err(Fault::other)?, user.gid);
+    let groups = groups.map_err(Fault::other)?.into_iter().map(|group| group.as_raw()).collect();
+    Ok(Account { name: user.name, uid: user.uid.as_raw(), gid: user.gid.as_raw(), groups, home: user.dir })
+}
+
+/// The user's name if it can name a directory, else the number.
+pub fn name_of(uid: u32) -> String {
+    let name = User::from_uid(Uid::from_raw(uid)).ok().flatten().map(|user| user.name);
+    let usable = |name: &String| !name.contains(['/', ':']) && !name.starts_with('.') && name.parse::<u32>().is_err();
+    name.filter(usable).unwrap_or_else(|| uid.to_string())
+}
+
+/// Makes this process the user, for good.
+pub fn assume(uid: u32, gid: u32, groups: &[u32]) -> std::io::Result<()> {
+    nix::unistd::setgroups(&groups.iter().map(|group| (*group).into()).collect::<Vec<_>>())?;
+    nix::unistd::setgid(gid.into())?;
+    Ok(nix::unistd::setuid(uid.into())?)
+}

@@ -1,0 +1,72 @@
+//! Whose rights and credentials a source is read with.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+const VARIABLES: [&str; 13] = [
+    "HOME",
+    "NETRC",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "TZ",
+    "http_proxy",
+    "HTTP_PROXY",
+    "https_proxy",
+    "HTTPS_PROXY",
+    "all_proxy",
+    "ALL_PROXY",
+    "no_proxy",
+    "NO_PROXY",
+];
+const PATH_VARIABLES: [&str; 2] = ["NETRC", "SSL_CERT_FILE"];
+
+/// Equal identities share a worker. Not `Debug`: the environment holds credentials.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Identity {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    environment: BTreeMap<String, String>,
+}
+
+#[derive(Clone)]
+pub struct Access {
+    pub identity: Arc<Identity>,
+    /// The requester's root directory, where that is not the node's.
+    pub root: Option<Arc<OwnedFd>>,
+}
+
+impl Identity {
+    /// Keeps only known variables: a worker starts as root, where the likes of `LD_PRELOAD` would take the node.
+    pub fn new(uid: u32, gid: u32, groups: Vec<u32>, mut environment: BTreeMap<String, String>) -> Self {
+        environment.retain(|name, _| is_passed_on(name));
+        Self { uid, gid, groups, environment }
+    }
+
+    pub(super) fn environment(&self) -> &BTreeMap<String, String> {
+        &self.environment
+    }
+}
+
+impl From<Identity> for Access {
+    fn from(identity: Identity) -> Self {
+        Self { identity: Arc::new(identity), root: None }
+    }
+}
+
+fn is_passed_on(name: &str) -> bool {
+    VARIABLES.contains(&name)
+}
+
+/// This process's variables that bear on reading a source, with paths made absolute.
+pub fn credential_environment() -> BTreeMap<String, String> {
+    let variable = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+        let name = name.into_string().ok().filter(|name| is_passed_on(name))?;
+        let value = if PATH_VARIABLES.contains(&&*name) { std::path::absolute(value).ok()?.into() } else { value };
+        Some((name, value.into_string().ok()?))
+    };
+    std::env::vars_os().filter_map(variable).collect()
+}

@@ -1,0 +1,134 @@
+//! What each job does inside a worker.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use sha2::{Digest, Sha256};
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, oneshot};
+use tokio::task::spawn_blocking;
+
+use super::process::{Reporter, cancelled};
+use super::transfer::{RESERVE_STEP, Transfer};
+use super::{Call, Job, Outcome, Piece, Question};
+use crate::archive::{self, Input, zip};
+use crate::error::Result;
+
+/// Bounds memory. Extraction never waits for a source, so nobody is held up by a slow one.
+static EXTRACTIONS: Semaphore = Semaphore::const_new(16);
+
+pub async fn run(
+    job: Job,
+    files: Vec<File>,
+    root: Option<Arc<OwnedFd>>,
+    reporter: Arc<Reporter>,
+    cancel: oneshot::Receiver<()>,
+) -> Result<Outcome> {
+    // Threads cannot be dropped in mid-write, so these run to their end or to their next question.
+    match job {
+        Job::Digest { size } => {
+            let [raw] = exactly(files)?;
+            spawn_blocking(move || digest(&raw, size)).await?
+        }
+        Job::Unpack { size, name, pattern } => {
+            let [raw, pack, table] = exactly(files)?;
+            let input = Arriving { raw, size, reporter, runtime: Handle::current(), reserved: 0.into() };
+            spawn_blocking(move || {
+                let bytes = archive::unpack(&input, &pack, &name, pattern.as_deref())?.to_bytes()?;
+                input.ask(Question::Reserve(bytes.len() as u64))?;
+                table.write_all_at(&bytes, 0)?;
+                Ok(Outcome::Filled(Piece { range: 0..bytes.len() as u64, crc32: crc32fast::hash(&bytes) }))
+            })
+            .await?
+        }
+        Job::Extract { members } => {
+            let ([raw, pack], _permit) = (exactly(files)?, EXTRACTIONS.acquire().await);
+            let extract = move || members.iter().map(|member| zip::extract(&raw, &pack, member)).collect();
+            Ok(Outcome::Extracted(spawn_blocking(extract).await?))
+        }
+        job => tokio::select! {
+            outcome = read_source(job, files, Transfer { reporter: &reporter, root }) => outcome,
+            _ = cancel => Err(cancelled()),
+        },
+    }
+}
+
+async fn read_source(job: Job, files: Vec<File>, transfer: Transfer<'_>) -> Result<Outcome> {
+    match job {
+        Job::Probe { url } => Ok(Outcome::Probed(Box::new(transfer.probe(&url).await?))),
+        Job::Children { url } => Ok(Outcome::Children(transfer.timed(transfer.open(&url)?.children()).await?)),
+        Job::Confirm { url, version } => transfer.confirm(&url, &version).await.map(|()| Outcome::Done),
+        Job::Checksum { url, version } => transfer.checksum(&url, &version).await.map(Outcome::Digest),
+        Job::Download { url, version } => {
+            let [raw] = exactly(files)?;
+            transfer.download(&url, &version, &raw).await.map(Outcome::Filled)
+        }
+        Job::Fetch { parts, stream, confirm } => {
+            let [raw] = exactly(files)?;
+            transfer.fetch(parts, stream, confirm, &raw).await
+        }
+        Job::Digest { .. } | Job::Unpack { .. } | Job::Extract { .. } => Err(Call::unexpected()),
+    }
+}
+
+fn exactly<const N: usize>(files: Vec<File>) -> Result<[File; N]> {
+    files.try_into().map_err(|_| crate::error::Fault::other("the worker has run out of file descriptors"))
+}
+
+fn digest(file: &File, size: u64) -> Result<Outcome> {
+    let (mut reader, mut hasher) = (BufReader::with_capacity(256 << 10, file.take(size)), Sha256::new());
+    while let chunk @ [_, ..] = reader.fill_buf()? {
+        let length = chunk.len();
+        hasher.update(chunk);
+        reader.consume(length);
+    }
+    Ok(Outcome::Digest(hex::encode(hasher.finalize())))
+}
+
+struct Arriving {
+    raw: File,
+    size: u64,
+    reporter: Arc<Reporter>,
+    runtime: Handle,
+    reserved: AtomicU64,
+}
+
+impl Arriving {
+    fn ask(&self, question: Question) -> Result<u64> {
+        self.runtime.block_on(self.reporter.ask(question))
+    }
+}
+
+impl Input for Arriving {
+    fn file(&self) -> &File {
+        &self.raw
+    }
+
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn need(&self, range: Range<u64>) -> Result<()> {
+        self.ask(Question::Need(range)).map(drop)
+    }
+
+    fn need_from(&self, offset: u64) -> Result<u64> {
+        self.ask(Question::NeedFrom(offset))
+    }
+
+    fn reserve(&self, size: u64) -> Result<()> {
+        let reserved = self.reserved.load(Ordering::Relaxed);
+        if size > reserved {
+            // Growing steps: a small archive must not evict on a large one's account.
+            let more = (size - reserved).max((reserved / 8).min(RESERVE_STEP));
+            self.ask(Question::Reserve(more))?;
+            self.reserved.store(reserved + more, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+}

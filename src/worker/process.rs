@@ -1,0 +1,116 @@
+//! A worker's main loop.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+
+use super::protocol::{FromWorker, HEARTBEAT, Hello, ToWorker};
+use super::{Event, Question, jobs};
+use crate::error::{Cause, During, Fault, Result};
+use crate::source::Sources;
+use crate::{users, wire};
+
+pub struct Shared {
+    link: Mutex<UnixStream>,
+    running: Mutex<HashMap<u64, Controls>>,
+    pub sources: Sources,
+    pub timeout: Duration,
+}
+
+/// Dropping these cancels the job.
+struct Controls {
+    _cancel: oneshot::Sender<()>,
+    answers: mpsc::UnboundedSender<Result<u64>>,
+}
+
+/// A running job's line to the server.
+pub struct Reporter {
+    id: u64,
+    pub shared: Arc<Shared>,
+    answers: tokio::sync::Mutex<mpsc::UnboundedReceiver<Result<u64>>>,
+}
+
+impl Shared {
+    fn send(&self, message: &FromWorker) {
+        if wire::send(&self.link.lock(), message, &[]).is_err() {
+            std::process::exit(0);
+        }
+    }
+}
+
+impl Reporter {
+    pub fn report(&self, event: Event) {
+        self.shared.send(&FromWorker::Event { id: self.id, event });
+    }
+
+    pub async fn ask(&self, question: Question) -> Result<u64> {
+        // Held across the question, so that two threads of one job get their own answers.
+        let mut answers = self.answers.lock().await;
+        self.report(Event::Ask(question));
+        answers.recv().await.unwrap_or_else(|| Err(cancelled()))
+    }
+}
+
+pub fn cancelled() -> Fault {
+    Cause::Passing.fault("the job was cancelled")
+}
+
+pub fn serve() -> Result<()> {
+    nix::sys::signal::SigSet::empty().thread_set_mask().map_err(Fault::other)?;
+    let link = wire::parent_link()?;
+    let (hello, _): (Hello, _) = wire::receive(&link)?;
+    let dropped = drop_privileges(&hello).during(|| format!("cannot act as user {}", hello.uid));
+    let (running, sources) = Default::default();
+    let shared = Arc::new(Shared { link: Mutex::new(link.try_clone()?), running, sources, timeout: hello.timeout });
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let beating = shared.clone();
+    std::thread::spawn(move || {
+        loop {
+            std::thread::sleep(HEARTBEAT);
+            beating.send(&FromWorker::Heartbeat);
+        }
+    });
+    while let Ok((message, mut descriptors)) = wire::receive(&link) {
+        match message {
+            ToWorker::Start { id, job, has_root } => {
+                let root = descriptors.pop_if(|_| has_root).map(Arc::new);
+                let files = descriptors.into_iter().map(File::from).collect();
+                let ((cancel, cancelled), (answers, inbox)) = (oneshot::channel(), mpsc::unbounded_channel());
+                let reporter = Arc::new(Reporter { id, shared: shared.clone(), answers: inbox.into() });
+                if let Err(fault) = &dropped {
+                    reporter.report(Event::Done(Err(fault.clone())));
+                    continue;
+                }
+                shared.running.lock().insert(id, Controls { _cancel: cancel, answers });
+                let work = runtime.spawn(jobs::run(job, files, root, reporter.clone(), cancelled));
+                runtime.spawn(async move {
+                    let outcome = work.await.unwrap_or_else(|panic| Err(panic.into()));
+                    reporter.shared.running.lock().remove(&id);
+                    reporter.report(Event::Done(outcome));
+                });
+            }
+            ToWorker::Cancel { id } => drop(shared.running.lock().remove(&id)),
+            ToWorker::Answer { id, answer } => {
+                if let Some(controls) = shared.running.lock().get(&id) {
+                    let _ = controls.answers.send(answer);
+                }
+            }
+        }
+    }
+    // Without waiting for running jobs: the server's successor may already be writing to the same files.
+    std::process::exit(0)
+}
+
+fn drop_privileges(hello: &Hello) -> std::io::Result<()> {
+    if rustix::process::geteuid().is_root() && hello.uid != 0 {
+        users::assume(hello.uid, hello.gid, &hello.groups)?;
+        // Its user must not reach the cache's descriptors through `/proc` or a debugger.
+        rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
+    }
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}

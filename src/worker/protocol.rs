@@ -1,0 +1,136 @@
+//! What the server and a worker say to each other.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use crate::archive::Zipped;
+use crate::error::Result;
+use crate::resource::Version;
+use crate::source::{Children, Probe};
+
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+
+#[derive(Serialize, Deserialize)]
+pub struct Hello {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub timeout: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum ToWorker {
+    /// The job's files are attached, and after them the requester's root if `has_root`.
+    Start {
+        id: u64,
+        job: Job,
+        has_root: bool,
+    },
+    Cancel {
+        id: u64,
+    },
+    Answer {
+        id: u64,
+        answer: Result<u64>,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum FromWorker {
+    Heartbeat,
+    Event { id: u64, event: Event },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Job {
+    Probe {
+        url: Url,
+    },
+    Children {
+        url: Url,
+    },
+    Confirm {
+        url: Url,
+        version: Version,
+    },
+    /// Hashes the source without keeping it.
+    Checksum {
+        url: Url,
+        version: Version,
+    },
+    /// Fetches a source of unknown length. Files: raw.
+    Download {
+        url: Url,
+        version: Version,
+    },
+    /// Files: raw. With `stream`, the source may send more than the ranges. With `confirm`, a part is reported only
+    /// once its version is proved again.
+    Fetch {
+        parts: Vec<Part>,
+        stream: bool,
+        confirm: bool,
+    },
+    /// Files: raw.
+    Digest {
+        size: u64,
+    },
+    /// Files: raw, pack, table.
+    Unpack {
+        size: u64,
+        name: String,
+        pattern: Option<String>,
+    },
+    /// Files: raw, pack.
+    Extract {
+        members: Vec<Zipped>,
+    },
+}
+
+/// Sorted ranges of one source file, which lies at `base` in the raw file.
+#[derive(Serialize, Deserialize)]
+pub struct Part {
+    pub url: Url,
+    pub version: Version,
+    pub base: u64,
+    pub ranges: Vec<Range<u64>>,
+}
+
+/// Bytes that were written to a cache file, with the CRC by which `cache verify` knows them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Piece {
+    pub range: Range<u64>,
+    pub crc32: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Event {
+    Wrote(Piece),
+    Ask(Question),
+    /// Nothing more is written after this.
+    Done(Result<Outcome>),
+}
+
+/// See [`crate::archive::Input`].
+#[derive(Serialize, Deserialize)]
+pub enum Question {
+    Need(Range<u64>),
+    NeedFrom(u64),
+    /// Room for this many more bytes.
+    Reserve(u64),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Outcome {
+    Done,
+    Probed(Box<Probe>),
+    Children(Children),
+    Digest(String),
+    /// The whole of the file that the job was to fill: the raw file, or the table.
+    Filled(Piece),
+    /// The source answered a range with everything.
+    NoRanges,
+    Extracted(Vec<Result<()>>),
+}

@@ -1,0 +1,189 @@
+//! Moves bytes from a source into a cache file, timing out on silence.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use sha2::{Digest, Sha256};
+use url::Url;
+
+use super::process::Reporter;
+use super::{Event, Outcome, Part, Piece, Question};
+use crate::error::{Cause, Result};
+use crate::resource::Version;
+use crate::source::{Body, Probe, Source};
+
+pub const RESERVE_STEP: u64 = 32 << 20;
+const REPORT_BYTES: u64 = 512 << 10;
+const REPORT_DELAY: Duration = Duration::from_millis(5);
+const PARALLEL_PARTS: usize = 8;
+/// Listing a large directory is work, not silence.
+const LISTING_PATIENCE: u32 = 15;
+
+pub struct Transfer<'a> {
+    pub reporter: &'a Reporter,
+    pub root: Option<Arc<OwnedFd>>,
+}
+
+impl Transfer<'_> {
+    pub fn open(&self, url: &Url) -> Result<Arc<dyn Source>> {
+        self.reporter.shared.sources.open(url, self.root.clone())
+    }
+
+    pub async fn timed<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        within(self.reporter.shared.timeout, step).await
+    }
+
+    pub async fn probe(&self, url: &Url) -> Result<Probe> {
+        let patience = if url.scheme().starts_with("http") { 1 } else { LISTING_PATIENCE };
+        within(self.reporter.shared.timeout * patience, self.open(url)?.probe()).await
+    }
+
+    pub async fn confirm(&self, url: &Url, version: &Version) -> Result<()> {
+        let has_validator = version.mtime.is_some() || version.etag.is_some();
+        if has_validator { self.timed(self.open(url)?.confirm(version)).await } else { Ok(()) }
+    }
+
+    async fn next_chunk(&self, body: &mut Body) -> Result<Option<Bytes>> {
+        self.timed(body.chunks.try_next()).await
+    }
+
+    pub async fn checksum(&self, url: &Url, version: &Version) -> Result<String> {
+        let (mut body, mut hasher) = (self.timed(self.open(url)?.read(version, None)).await?, Sha256::new());
+        while let Some(chunk) = self.next_chunk(&mut body).await? {
+            hasher.update(&chunk);
+        }
+        self.confirm(url, version).await?;
+        Ok(hex::encode(hasher.finalize()))
+    }
+
+    pub async fn download(&self, url: &Url, version: &Version, raw: &File) -> Result<Piece> {
+        let mut body = self.timed(self.open(url)?.read(version, None)).await?;
+        let (mut crc, mut size, mut reserved) = (crc32fast::Hasher::new(), 0, 0);
+        while let Some(chunk) = self.next_chunk(&mut body).await? {
+            if size + chunk.len() as u64 > reserved {
+                let more = chunk.len() as u64 + (reserved / 8).min(RESERVE_STEP);
+                self.reporter.ask(Question::Reserve(more)).await?;
+                reserved += more;
+            }
+            raw.write_all_at(&chunk, size)?;
+            crc.update(&chunk);
+            size += chunk.len() as u64;
+        }
+        self.confirm(url, version).await?;
+        Ok(Piece { range: 0..size, crc32: crc.finalize() })
+    }
+
+    pub async fn fetch(&self, parts: Vec<Part>, stream: bool, confirm: bool, raw: &File) -> Result<Outcome> {
+        let fetches = stream::iter(parts).map(|part| async move {
+            let mut writer = Writer::new(raw, part.base, self.reporter, confirm);
+            let honoured = self.fetch_part(&part, stream, &mut writer).await;
+            if confirm {
+                honoured.clone()?;
+                self.confirm(&part.url, &part.version).await?;
+            }
+            writer.report();
+            honoured
+        });
+        let honoured = fetches.buffer_unordered(PARALLEL_PARTS).try_all(std::future::ready).await?;
+        Ok(if honoured { Outcome::Done } else { Outcome::NoRanges })
+    }
+
+    /// False if the source ignored the range and was not to be read as a stream.
+    async fn fetch_part(&self, part: &Part, stream: bool, writer: &mut Writer<'_>) -> Result<bool> {
+        let Some((first, last)) = part.ranges.first().zip(part.ranges.last()) else { return Ok(true) };
+        let span = first.start..last.end;
+        let everything = span.start == 0 && Some(span.end) == part.version.size;
+        let source = self.open(&part.url)?;
+        let mut body = self.timed(source.read(&part.version, (!everything).then(|| span.clone()))).await?;
+        if body.whole && !everything && !stream {
+            return Ok(false);
+        }
+        let (mut position, mut wanted) = (body.start, part.ranges.as_slice());
+        while position < span.end {
+            let chunk = match tokio::time::timeout(REPORT_DELAY, body.chunks.try_next()).await {
+                Ok(chunk) => chunk?,
+                Err(_) => {
+                    writer.offer();
+                    self.next_chunk(&mut body).await?
+                }
+            };
+            let chunk = chunk.ok_or_else(|| Cause::Passing.fault("the source ended the transfer early"))?;
+            let end = position + chunk.len() as u64;
+            if part.version.size.is_some_and(|size| end > size) {
+                return Err(Cause::Changed.fault(format!("the source changed: it sent more than {}", part.version)));
+            }
+            // Bytes that are already cached are never written again: they may be in use.
+            for range in wanted.iter().take_while(|range| range.start < end) {
+                let (from, to) = (range.start.max(position), range.end.min(end));
+                writer.write(from, &chunk[(from - position) as usize..(to - position) as usize])?;
+            }
+            wanted = &wanted[wanted.partition_point(|range| range.end <= end)..];
+            position = end;
+        }
+        // Reading the end of the body lets the connection be used again.
+        if !body.whole || everything {
+            let rest = tokio::time::timeout(REPORT_DELAY, body.chunks.try_next()).await;
+            if everything && matches!(rest, Ok(Ok(Some(chunk))) if !chunk.is_empty()) {
+                return Err(Cause::Changed.fault(format!("the source changed: it sent more than {}", part.version)));
+            }
+        }
+        Ok(true)
+    }
+}
+
+async fn within<T>(limit: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
+    let silent = |_| Err(Cause::Silent.fault(format!("the source was silent for {limit:?}")));
+    tokio::time::timeout(limit, step).await.unwrap_or_else(silent)
+}
+
+/// Writes chunks and reports them in runs.
+struct Writer<'a> {
+    raw: &'a File,
+    base: u64,
+    reporter: &'a Reporter,
+    /// Report only when told to.
+    withhold: bool,
+    run: Range<u64>,
+    run_started: Instant,
+    crc: crc32fast::Hasher,
+}
+
+impl<'a> Writer<'a> {
+    fn new(raw: &'a File, base: u64, reporter: &'a Reporter, withhold: bool) -> Self {
+        Self { raw, base, reporter, withhold, run: 0..0, run_started: Instant::now(), crc: Default::default() }
+    }
+
+    fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let offset = self.base + offset;
+        if self.run.is_empty() || self.run.end != offset {
+            self.report();
+            (self.run, self.run_started) = (offset..offset, Instant::now());
+        }
+        self.raw.write_all_at(bytes, offset)?;
+        self.crc.update(bytes);
+        self.run.end += bytes.len() as u64;
+        if self.run.end - self.run.start >= REPORT_BYTES || self.run_started.elapsed() >= 4 * REPORT_DELAY {
+            self.offer();
+        }
+        Ok(())
+    }
+
+    fn offer(&mut self) {
+        if !self.withhold {
+            self.report();
+        }
+    }
+
+    fn report(&mut self) {
+        let piece = Piece { range: std::mem::take(&mut self.run), crc32: std::mem::take(&mut self.crc).finalize() };
+        if !piece.range.is_empty() {
+            self.reporter.report(Event::Wrote(piece));
+        }
+    }
+}
