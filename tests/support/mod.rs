@@ -1,0 +1,71 @@
+//! What tests and benchmarks share: a real node in a temporary directory, and a loopback origin.
+// Each test program uses its own part of this.
+#![allow(dead_code, unused_imports, clippy::unwrap_used)]
+
+mod command;
+mod node;
+mod origin;
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+pub use command::{Outcome, Run, shell};
+pub use node::{Node, Sandbox, User, private_mounts_with_fuse};
+pub use origin::{Link, Origin, Quirks, Request, Trouble};
+
+/// Says that a test did not run, past the test runner's capture. With `SIDEFS_TEST_ALL=1` it fails instead.
+pub fn skip(reason: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    assert!(std::env::var_os("SIDEFS_TEST_ALL").is_none_or(|all| all != "1"), "{test} cannot run: {reason}");
+    std::io::stderr().write_all(format!("\nSKIPPED {test}: {reason}\n").as_bytes()).unwrap();
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// False, after saying so, if the test must be skipped.
+pub fn needs_root() -> bool {
+    if !is_root() {
+        skip("it needs root");
+    }
+    is_root()
+}
+
+/// False, after saying so, if the test must be skipped.
+pub fn needs(programs: &[&str]) -> bool {
+    let missing = programs.iter().find(|program| shell(&format!("command -v {program}")).run().code != 0);
+    missing.inspect(|program| skip(&format!("it needs `{program}`; `scripts/test` installs it"))).is_none()
+}
+
+pub fn random_bytes(length: usize, seed: u64) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !condition() {
+        assert!(Instant::now() < deadline, "this never happened: {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[track_caller]
+pub fn errno<T>(result: std::io::Result<T>) -> i32 {
+    result.err().expect("the call should have failed").raw_os_error().unwrap()
+}
+
+pub fn signal(pid: i64, signal: rustix::process::Signal) {
+    let _ = rustix::process::kill_process(rustix::process::Pid::from_raw(pid as i32).unwrap(), signal);
+}
+
+/// Process ids of the children of any of a process's threads.
+pub fn children(pid: i64) -> Vec<i64> {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists: Vec<String> =
+        threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok()).collect();
+    lists.iter().flat_map(|list| list.split_whitespace()).map(|child| child.parse().unwrap()).collect()
+}

@@ -1,0 +1,299 @@
+//! A loopback HTTP server that counts what it sends, can shape its link, and misbehaves on request.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+
+const SLICE_BYTES: u64 = 256 << 10;
+
+#[derive(Clone, Copy)]
+pub struct Link {
+    pub first_byte: Duration,
+    /// In bytes a second.
+    pub per_connection: f64,
+    pub total: f64,
+}
+
+impl Link {
+    /// An object store in the same region.
+    pub const STORE: Self = Self { first_byte: Duration::from_millis(20), per_connection: 80e6, total: 250e6 };
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Quirks {
+    pub ignores_ranges: bool,
+    /// Says `Accept-Ranges: bytes` even if it ignores them.
+    pub claims_ranges: bool,
+    pub no_validators: bool,
+    pub no_etag: bool,
+    pub refuses_head: bool,
+    pub no_length: bool,
+    pub link: Option<Link>,
+}
+
+pub struct Request {
+    pub is_get: bool,
+    /// With the query, as it was sent.
+    pub target: String,
+    /// By lower-case name.
+    pub headers: HashMap<String, String>,
+}
+
+pub enum Trouble {
+    Status(u16),
+    Redirect(String),
+    /// Sends the headers, then nothing.
+    Stall,
+    CutAfter(u64),
+    /// One byte at a time, with this pause.
+    Trickle(Duration),
+    /// Runs after half of the body has been sent.
+    Halfway(Box<dyn FnOnce() + Send>),
+}
+
+type Interceptor = Arc<dyn Fn(&Request) -> Option<Trouble> + Send + Sync>;
+
+struct Shared {
+    root: PathBuf,
+    quirks: Quirks,
+    interceptor: Mutex<Option<Interceptor>>,
+    requests: AtomicU64,
+    bytes: AtomicU64,
+    /// When the shared link is next idle.
+    link_free: Mutex<Instant>,
+    stopped: AtomicBool,
+}
+
+pub struct Origin {
+    address: SocketAddr,
+    shared: Arc<Shared>,
+    versions: AtomicU64,
+    _directory: Option<tempfile::TempDir>,
+}
+
+impl Origin {
+    pub fn start() -> Self {
+        Self::with(Quirks::default())
+    }
+
+    pub fn with(quirks: Quirks) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let mut origin = Self::serving(directory.path(), quirks);
+        origin._directory = Some(directory);
+        origin
+    }
+
+    pub fn serving(root: &Path, quirks: Quirks) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (interceptor, requests, bytes, stopped) = Default::default();
+        let link_free = Mutex::new(Instant::now());
+        let shared =
+            Arc::new(Shared { root: root.to_owned(), quirks, interceptor, requests, bytes, link_free, stopped });
+        let origin = Self {
+            address: listener.local_addr().unwrap(),
+            shared: shared.clone(),
+            versions: 0.into(),
+            _directory: None,
+        };
+        std::thread::spawn(move || {
+            for connection in listener.incoming().flatten().take_while(|_| !shared.stopped.load(SeqCst)) {
+                let shared = shared.clone();
+                std::thread::spawn(move || shared.serve(&connection));
+            }
+        });
+        origin
+    }
+
+    pub fn url(&self, name: &str) -> String {
+        format!("http://{}/{name}", self.address)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.shared.root.join(name)
+    }
+
+    /// Writes the file in place, with a time long past that differs for each version. Returns its URL.
+    pub fn put(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        let mut file = File::create(self.path(name)).unwrap();
+        file.write_all(content.as_ref()).unwrap();
+        let seconds = 1_700_000_000 + self.versions.fetch_add(1, SeqCst);
+        file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)).unwrap();
+        self.url(name)
+    }
+
+    pub fn intercept(&self, interceptor: impl Fn(&Request) -> Option<Trouble> + Send + Sync + 'static) {
+        *self.shared.interceptor.lock() = Some(Arc::new(interceptor));
+    }
+
+    pub fn behave(&self) {
+        *self.shared.interceptor.lock() = None;
+    }
+
+    pub fn requests(&self) -> u64 {
+        self.shared.requests.load(SeqCst)
+    }
+
+    /// Of bodies.
+    pub fn bytes_sent(&self) -> u64 {
+        self.shared.bytes.load(SeqCst)
+    }
+}
+
+impl Drop for Origin {
+    fn drop(&mut self) {
+        self.shared.stopped.store(true, SeqCst);
+        let _ = TcpStream::connect(self.address);
+    }
+}
+
+fn read_request(reader: &mut impl BufRead) -> Option<Request> {
+    let mut lines = reader.lines().map_while(Result::ok);
+    let first = lines.next()?;
+    let header =
+        |line: String| line.split_once(':').map(|(name, value)| (name.to_lowercase(), value.trim().to_owned()));
+    Some(Request {
+        is_get: first.starts_with("GET"),
+        target: first.split(' ').nth(1)?.to_owned(),
+        headers: lines.map_while(header).collect(),
+    })
+}
+
+fn parse_range(header: &str, size: u64) -> Option<Range<u64>> {
+    let (first, last) = header.strip_prefix("bytes=")?.split_once('-')?;
+    Some(match (first.parse::<u64>(), last.parse::<u64>()) {
+        (Ok(first), last) => first..last.map_or(size, |last| size.min(last + 1)),
+        (_, suffix) => size.saturating_sub(suffix.ok()?)..size,
+    })
+}
+
+impl Shared {
+    fn serve(&self, connection: &TcpStream) {
+        let _ = connection.set_nodelay(true);
+        let mut reader = BufReader::new(connection);
+        while let Some(request) = read_request(&mut reader) {
+            self.requests.fetch_add(1, SeqCst);
+            self.quirks.link.iter().for_each(|link| std::thread::sleep(link.first_byte));
+            if self.stopped.load(SeqCst) || !self.respond(&request, connection).unwrap_or(false) {
+                return;
+            }
+        }
+    }
+
+    /// Whether the connection can be used again.
+    fn respond(&self, request: &Request, mut connection: &TcpStream) -> io::Result<bool> {
+        let mut empty = |status: u16, extra: &str| {
+            connection
+                .write_all(format!("HTTP/1.1 {status} X\r\n{extra}Content-Length: 0\r\n\r\n").as_bytes())
+                .map(|()| true)
+        };
+        let (quirks, interceptor) = (self.quirks, self.interceptor.lock().clone());
+        let trouble = match interceptor.and_then(|interceptor| interceptor(request)) {
+            Some(Trouble::Status(status)) => return empty(status, ""),
+            Some(Trouble::Redirect(location)) => return empty(307, &format!("Location: {location}\r\n")),
+            _ if quirks.refuses_head && !request.is_get => return empty(403, ""),
+            trouble => trouble,
+        };
+        // As a proxy, it is sent whole URLs.
+        let url = url::Url::parse("http://origin").unwrap().join(&request.target).unwrap();
+        let name = percent_encoding::percent_decode_str(&url.path()[1..]).decode_utf8_lossy();
+        let Some(file) = File::open(self.root.join(&*name)).ok().filter(|file| file.metadata().unwrap().is_file())
+        else {
+            return empty(404, "");
+        };
+        let (metadata, mut headers) = (file.metadata()?, String::new());
+        let size = metadata.len();
+        let asked =
+            request.headers.get("range").filter(|_| !quirks.ignores_ranges).and_then(|range| parse_range(range, size));
+        if asked.as_ref().is_some_and(Range::is_empty) {
+            return empty(416, &format!("Content-Range: bytes */{size}\r\n"));
+        }
+        let range = asked.clone().unwrap_or(0..size);
+        if asked.is_some() {
+            headers += &format!("Content-Range: bytes {}-{}/{size}\r\n", range.start, range.end - 1);
+        }
+        if !quirks.ignores_ranges || quirks.claims_ranges {
+            headers += "Accept-Ranges: bytes\r\n";
+        }
+        if !quirks.no_validators {
+            headers += &format!("Last-Modified: {}\r\n", httpdate::fmt_http_date(metadata.modified()?));
+        }
+        if !quirks.no_validators && !quirks.no_etag {
+            headers += &format!("ETag: \"{}-{}-{size}\"\r\n", metadata.mtime(), metadata.mtime_nsec());
+        }
+        headers += &if quirks.no_length {
+            "Connection: close\r\n".into()
+        } else {
+            format!("Content-Length: {}\r\n", range.end - range.start)
+        };
+        let status = if asked.is_some() { 206 } else { 200 };
+        connection.write_all(format!("HTTP/1.1 {status} X\r\n{headers}\r\n").as_bytes())?;
+        Ok((!request.is_get || self.send_body(connection, &file, range, trouble)?) && !quirks.no_length)
+    }
+
+    fn send_body(
+        &self,
+        connection: &TcpStream,
+        file: &File,
+        range: Range<u64>,
+        trouble: Option<Trouble>,
+    ) -> io::Result<bool> {
+        let send = |range| self.send(connection, file, range);
+        match trouble {
+            Some(Trouble::Stall) => return connection.peek(&mut [0]).map(|_| false),
+            Some(Trouble::CutAfter(bytes)) => {
+                return send(range.start..range.end.min(range.start + bytes)).map(|()| false);
+            }
+            Some(Trouble::Trickle(pause)) => {
+                for offset in range {
+                    std::thread::sleep(pause);
+                    send(offset..offset + 1)?;
+                }
+            }
+            Some(Trouble::Halfway(action)) => {
+                let middle = range.start.midpoint(range.end);
+                send(range.start..middle)?;
+                action();
+                send(middle..range.end)?;
+            }
+            _ => send(range)?,
+        }
+        Ok(true)
+    }
+
+    /// Each slice leaves once both its connection and the shared link would have carried it.
+    fn send(&self, connection: &TcpStream, file: &File, range: Range<u64>) -> io::Result<()> {
+        let (started, mut offset) = (Instant::now(), range.start);
+        while offset < range.end {
+            let end = range.end.min(offset + SLICE_BYTES);
+            if let Some(link) = self.quirks.link {
+                let own = started + Duration::from_secs_f64((end - range.start) as f64 / link.per_connection);
+                let shared = {
+                    // A sleeping thread wakes late, which must not be counted as time the link stood idle.
+                    let (mut free, now) = (self.link_free.lock(), Instant::now() - Duration::from_millis(2));
+                    *free = now.max(*free) + Duration::from_secs_f64((end - offset) as f64 / link.total);
+                    *free
+                };
+                std::thread::sleep(own.max(shared).saturating_duration_since(Instant::now()));
+            }
+            // Counted first, so that a client never has more than the count shows.
+            self.bytes.fetch_add(end - offset, SeqCst);
+            while offset < end {
+                let count = (end - offset) as usize;
+                if rustix::fs::sendfile(connection, file, Some(&mut offset), count)? == 0 {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+            }
+        }
+        Ok(())
+    }
+}
