@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::error::{Fault, Result};
 use crate::text;
@@ -13,9 +13,11 @@ use crate::text;
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub cache_dirs: Vec<PathBuf>,
+    #[serde(serialize_with = "exactly")]
     pub target_size: ByteSize,
     pub max_resources: usize,
     /// The free-space floor of each cache disk; by default the smaller of 1 GiB and 5% of the disk.
+    #[serde(serialize_with = "exactly_if_set")]
     pub min_free: Option<ByteSize>,
     /// How long a source may stay silent.
     #[serde(with = "humantime_serde")]
@@ -32,6 +34,15 @@ pub struct Config {
     pub fetch_user: Option<String>,
     /// May act for other users with `--user`.
     pub service_users: Vec<String>,
+}
+
+/// A size would otherwise travel between processes as rounded text.
+fn exactly<S: Serializer>(size: &ByteSize, serializer: S) -> Result<S::Ok, S::Error> {
+    size.0.serialize(serializer)
+}
+
+fn exactly_if_set<S: Serializer>(size: &Option<ByteSize>, serializer: S) -> Result<S::Ok, S::Error> {
+    size.map(|size| size.0).serialize(serializer)
 }
 
 impl Default for Config {

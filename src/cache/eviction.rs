@@ -1,9 +1,14 @@
 //! Making room: idle resources go in order of last release.
 
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use super::{Cache, Disk, Hold, Resource};
 use crate::error::Result;
+use crate::fetch::Sponsor;
+use crate::worker::Job;
 
 impl Cache {
     /// Deletes a resource. False if it is held.
@@ -15,8 +20,25 @@ impl Cache {
     fn destroy(&self, resource: &Resource) {
         tracing::debug!(id = resource.record.id, bytes = resource.account.bytes(), "evicting");
         resource.close();
+        self.prune(resource);
+    }
+
+    /// Asks the kernel to drop what it has cached of the resource and is not using.
+    pub fn prune(&self, resource: &Resource) {
         if let Some(observer) = self.observer.get() {
             observer.prune(resource);
+        }
+    }
+
+    /// Pruning detaches what is still open, and the kernel keeps it after it is closed, out of reach of the next
+    /// pruning. Looking the directory up attaches it again. A worker looks, as the server must not use its own mounts.
+    pub async fn reattach(self: Arc<Self>, resource: Arc<Resource>, mount: PathBuf) {
+        // The kernel reports what it has forgotten a little later.
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        let path = mount.join(resource.record.path());
+        let in_use = resource.kernel_references.load(Ordering::Relaxed) > 0;
+        if let Some(access) = resource.account.accesses().pop().filter(|_| in_use) {
+            let _ = self.fetcher.workers.run(&access, Job::Look { path }, Vec::new()).await;
         }
     }
 

@@ -30,7 +30,6 @@ use crate::worker::{Access, Workers};
 /// Told when resources come and go, so that the kernel's view can follow.
 pub trait Observer: Send + Sync {
     fn added(&self, resource: &Resource);
-    /// Asks the kernel to drop what it has cached of the resource and is not using.
     fn prune(&self, resource: &Resource);
 }
 

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use rustix::fs::{CWD, RenameFlags};
 
 use super::terminal;
-use crate::container::{Ending, Leftovers};
+use crate::container::{Ending, Leftovers, delete_tree};
 use crate::control::{Client, Request};
 use crate::error::{During, Fault, Result};
 use crate::text;
@@ -77,17 +77,26 @@ fn move_all(source: &Path, paths: &[OsString], output: &Path) -> Result<()> {
 }
 
 fn move_one(from: &Path, to: &Path) -> Result<()> {
-    if rustix::fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE).is_ok() {
+    if rename_new(from, to).is_ok() {
         return Ok(());
     }
-    // Another file system. `mv` copies links, modes, times and holes, and deletes only what it has copied.
-    let moved = Command::new("mv").args(["-n", "-T", "--"]).args([from, to]).stdin(Stdio::null()).output();
-    let moved = moved.during(|| "cannot run `mv`")?;
-    if moved.status.success() && from.symlink_metadata().is_err() {
-        return Ok(());
+    // Another file system, or a read-only directory. `cp` keeps links, modes, times and holes.
+    let partial = to.with_file_name(format!(".sidefs-partial-{}", text::random_id::<4>()?));
+    let copy = Command::new("cp").args(["-a", "--"]).args([from, &partial]).stdin(Stdio::null()).output();
+    let copy = copy.during(|| "cannot run `cp`")?;
+    let placed = if copy.status.success() {
+        rename_new(&partial, to).during(|| format!("cannot make `{}`", to.display()))
+    } else {
+        Err(Fault::other(String::from_utf8_lossy(&copy.stderr).lines().next().unwrap_or("`cp` failed")))
+    };
+    delete_tree(if placed.is_ok() { from } else { &partial });
+    placed
+}
+
+fn rename_new(from: &Path, to: &Path) -> std::io::Result<()> {
+    match rustix::fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
+        // NFS knows no flags.
+        Err(rustix::io::Errno::INVAL) if to.symlink_metadata().is_err() => std::fs::rename(from, to),
+        result => Ok(result?),
     }
-    let complaint = String::from_utf8_lossy(&moved.stderr);
-    Err(Fault::other(
-        complaint.lines().next().map_or_else(|| format!("`{}` already exists", to.display()), str::to_owned),
-    ))
 }

@@ -186,11 +186,10 @@ impl Containers {
             state.holds.iter().map(|hold| hold.resource.record.serial).collect();
         let in_use = |hold: &Hold| hold.resource.kernel_references.load(Ordering::Relaxed) > 0;
         state.retired.retain(|hold| seen.insert(hold.resource.record.serial) && in_use(hold));
-        for hold in &state.retired {
-            // While a container has it as an entry, pruning would only slow that container down.
-            if hold.retire() {
-                self.cache.observer.get().inspect(|observer| observer.prune(&hold.resource));
-            }
+        // While a container has it as an entry, pruning would only slow that container down.
+        for hold in state.retired.iter().filter(|hold| hold.retire()) {
+            self.cache.prune(&hold.resource);
+            self.runtime.spawn(self.cache.clone().reattach(hold.resource.clone(), self.mount.clone()));
         }
     }
 
@@ -238,10 +237,12 @@ impl Containers {
 
     /// Regular upkeep: replaced resources, and finished containers whose time is up.
     pub fn tend(&self) {
+        let mut released = false;
         for container in self.all() {
             let mut state = container.state.lock();
             if !state.retired.is_empty() {
                 self.release_retired(&mut state);
+                released = true;
             }
             let age = |finished: Timestamp| Timestamp::now().duration_since(finished).unsigned_abs();
             if state.record.finished.is_some_and(|finished| age(finished) >= self.cache.config.debug_delay) {
@@ -250,5 +251,8 @@ impl Containers {
             }
         }
         self.sweep_apps();
+        if released {
+            self.cache.trim();
+        }
     }
 }

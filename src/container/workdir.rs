@@ -93,6 +93,9 @@ impl Drop for Draft {
 }
 
 pub fn delete(directory: &Path) {
+    if std::fs::remove_file(directory).is_ok() {
+        return;
+    }
     let result = std::fs::remove_dir_all(directory).or_else(|error| {
         // Only a node without root is stopped by a task's read-only directories, and there the task is its own user.
         if rustix::process::geteuid().is_root() {

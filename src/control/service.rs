@@ -364,7 +364,7 @@ impl Service {
                 damaged.push(self.view(resource));
                 if !self.cache.evict(resource) {
                     // The kernel may have cached the damaged bytes.
-                    self.cache.observer.get().inspect(|observer| observer.prune(resource));
+                    self.cache.prune(resource);
                 }
             }
         }

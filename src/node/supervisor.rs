@@ -144,6 +144,19 @@ fn redirect_log(disk: &Disk) -> Result<()> {
     Ok(rustix::stdio::dup2_stderr(fs_err::OpenOptions::new().append(true).create(true).open(disk.log())?)?)
 }
 
+/// On its own thread: `action` may wait for a request that only the next server will answer.
+fn answer_after(link: &Arc<UnixStream>, action: impl FnOnce() + Send + 'static) {
+    let answer = |link: &UnixStream| drop(wire::send(link, &(), &[]));
+    let shared = link.clone();
+    let spawned = std::thread::Builder::new().spawn(move || {
+        action();
+        answer(&shared);
+    });
+    if spawned.is_err() {
+        answer(link);
+    }
+}
+
 impl Node {
     fn assemble(settings: Settings, directory: NodeDirectory, locks: Vec<File>, disks: Vec<Disk>) -> Result<Self> {
         let shared = settings.is_shared();
@@ -171,7 +184,7 @@ impl Node {
     fn keep_serving(&self, ready: impl FnOnce(), waiting_clients: &mut Vec<OwnedFd>) -> Result<()> {
         let (mut ready, mut quick_deaths) = (Some(ready), 0);
         loop {
-            let (link, theirs) = UnixStream::pair()?;
+            let (link, theirs) = UnixStream::pair().map(|(link, theirs)| (Arc::new(link), theirs))?;
             // The server sees this pipe close if we are killed.
             let (lifeline, _held) = std::io::pipe()?;
             let (started, mut server) = (Instant::now(), sys::own_program("server", theirs).spawn()?);
@@ -189,10 +202,14 @@ impl Node {
                     Notice::Started(Ok(())) => ready.take().into_iter().for_each(|ready| ready()),
                     Notice::Prune { area, parent, name } => {
                         let connection = if area == Area::Files { &self.files } else { &self.archives };
-                        let _ = connection.notifier.inval_entry(INodeNo(parent), name.as_ref());
+                        let notifier = connection.notifier.clone();
+                        answer_after(&link, move || drop(notifier.inval_entry(INodeNo(parent), name.as_ref())));
+                        continue;
                     }
                     Notice::InvalidateContainer { id, keep_root } => {
-                        self.scratch.invalidate(&self.scratch_notifier, id.as_ref(), keep_root);
+                        let (scratch, notifier) = (self.scratch.clone(), self.scratch_notifier.clone());
+                        answer_after(&link, move || scratch.invalidate(&notifier, id.as_ref(), keep_root));
+                        continue;
                     }
                     Notice::Leaving => {
                         self.stop.state.lock().0 = true;

@@ -62,6 +62,7 @@ async fn read_source(job: Job, files: Vec<File>, transfer: Transfer<'_>) -> Resu
     match job {
         Job::Probe { url } => Ok(Outcome::Probed(Box::new(transfer.probe(&url).await?))),
         Job::Children { url } => Ok(Outcome::Children(transfer.timed(transfer.open(&url)?.children()).await?)),
+        Job::Look { path } => Ok(spawn_blocking(move || path.metadata()).await?.map(|_| Outcome::Done)?),
         Job::Confirm { url, version } => transfer.confirm(&url, &version).await.map(|()| Outcome::Done),
         Job::Checksum { url, version } => transfer.checksum(&url, &version).await.map(Outcome::Digest),
         Job::Download { url, version } => {

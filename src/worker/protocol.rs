@@ -56,6 +56,10 @@ pub enum Job {
         url: Url,
         version: Version,
     },
+    /// Looks a path up, and nothing more.
+    Look {
+        path: std::path::PathBuf,
+    },
     /// Hashes the source without keeping it.
     Checksum {
         url: Url,

@@ -1,0 +1,17 @@
+//! The real binary on real mounts.
+#![allow(clippy::unwrap_used)]
+
+mod archives;
+mod differential;
+mod eviction;
+mod fetching;
+mod jobs;
+mod lifecycle;
+mod mounting;
+mod naming;
+mod recovery;
+mod running;
+mod scratch;
+#[path = "../support/mod.rs"]
+mod support;
+mod users;

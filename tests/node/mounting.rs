@@ -1,0 +1,100 @@
+//! Starting and stopping nodes, with and without root.
+
+use std::process::Stdio;
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+/// Stops the personal node that `script` would use, whatever happens in between.
+fn with_personal_node(script: &str) -> String {
+    let node = "sidefs status --json | sed -n 's/.*\"mount\": \"\\(.*\\)\".*/\\1/p'";
+    format!("node() {{ {node}; }}; trap 'sidefs unmount --force $(node)' EXIT\n{script}")
+}
+
+#[test]
+fn unmount_waits_for_containers_or_is_forced() {
+    let node = Node::start();
+    node.create("c");
+    node.sh("sidefs unmount mnt").fails(&["1 container", "--drain", "--force"]);
+    node.create("d");
+    let mut draining = node.sidefs(["unmount", "mnt", "--drain"]).spawn().unwrap();
+    eventually("new containers are refused", || node.sh("sidefs run -- true").run().stderr.contains("being unmounted"));
+    node.sh("sidefs container remove c; sidefs container remove d").ok();
+    assert!(draining.wait().unwrap().success());
+    assert_eq!(node.sh("ls -A mnt; ! grep $PWD /proc/mounts").ok(), "");
+    node.sh("sidefs run -- true").exits(125).says(&["No node is running"]);
+}
+
+#[test]
+fn a_mount_that_cannot_work_says_why() {
+    let node = Node::start();
+    node.sh("sidefs mount mnt --cache-dir other").fails(&["already running"]);
+    node.sh("sidefs mount second --cache-dir cache").fails(&["locked by another node"]);
+    node.sh("sidefs mount second --cache-dir config.toml/x").fails(&["config.toml/x"]);
+    node.sh("sidefs mount second --target-size lots").fails(&["lots"]);
+    node.sh("echo 'target = 1' > bad.toml; sidefs mount second --config bad.toml").fails(&["line 1", "`target`"]);
+    node.sh("echo \"service_users = ['no-one']\" > bad.toml; sidefs mount second --cache-dir other --config bad.toml")
+        .fails(&["no-one"]);
+    node.sh("mkdir -p second/files/mine; sidefs mount second --cache-dir other").fails(&["not empty"]);
+    node.sh("test -d second/files/mine; ! grep $PWD/second /proc/mounts").ok();
+}
+
+#[test]
+fn a_foreground_node_ends_cleanly_on_a_signal() {
+    let sandbox = Sandbox::new();
+    let deep = "d".repeat(150);
+    let arguments = ["mount", &deep, "--cache-dir", "cache", "--target-size", "500M", "--foreground"];
+    let mut node = sandbox.sidefs(arguments).stderr(Stdio::null()).spawn().unwrap();
+    let status = || sandbox.sidefs(["status", "--json", "--mount", &deep]).run();
+    eventually("the node starts", || status().code == 0);
+    let shown = status().stdout;
+    signal(node.id().into(), Signal::TERM);
+    assert!(node.wait().unwrap().success());
+    assert!(shown.contains("\"target_bytes\": 500000000"), "{shown}");
+    sandbox.sh("! grep $PWD /proc/mounts").ok();
+}
+
+#[test]
+fn a_user_without_root_or_set_up_gets_a_node_of_their_own() {
+    if !needs_root() || !needs(&["fusermount3"]) {
+        return;
+    }
+    private_mounts_with_fuse();
+    let (sandbox, origin) = (Sandbox::new(), Origin::start());
+    let url = origin.put("big", random_bytes(5 << 20, 1));
+    let script = format!(
+        "mkdir d; printf '#!/bin/sh\\necho ran' > d/run; chmod 555 d; tar czf e.tgz d
+        for i in 1 2 3 4; do sidefs run --files {url} -- cmp big {big} & done; for i in 1 2 3 4; do wait -n; done
+        sidefs run --output out --archives e.tgz -- sh -c 'e.tgz/d/run > result; mkdir -m 500 locked' | cat
+        sidefs run --discard -- sh -c 'mkdir -p a/b; chmod 0 a'
+        cat out/result; sidefs cache clean; ls .cache/sidefs/*/v1/{{resources,scratch}} | grep -c .",
+        big = sandbox.write("big", random_bytes(5 << 20, 1)).trim_start_matches("file://"),
+    );
+    assert_eq!(sandbox.sh_as(User::ALICE, &with_personal_node(&script)).ok(), "ran\n2");
+    assert_eq!(origin.bytes_sent(), 5 << 20);
+}
+
+#[test]
+fn a_personal_node_leaves_when_idle_and_each_scheduler_job_has_its_own() {
+    let sandbox = Sandbox::new();
+    sandbox.write("config.toml", "idle_exit = '1s'");
+    let script = "export SIDEFS_CONFIG=config.toml SIDEFS_CACHE_DIR=cache
+        first=$(SLURM_JOB_ID=1 sidefs container create c); second=$(SLURM_JOB_ID=2 sidefs container create c)
+        test $first != $second
+        SLURM_JOB_ID=1 sidefs container remove c
+        timeout 20 sh -c \"while test -e ${first%/*/*}; do sleep 0.1; done\"
+        test -d $second; SLURM_JOB_ID=2 sidefs unmount --force ${second%/*/*}
+        sidefs run -- echo back";
+    assert_eq!(sandbox.sh(&with_personal_node(script)).ok(), "back");
+}
+
+#[test]
+fn a_closed_fuse_device_is_explained() {
+    if !needs_root() {
+        return;
+    }
+    private_mounts_with_fuse();
+    shell("chmod 600 /dev/fuse").ok();
+    Sandbox::new().sh_as(User::BOB, "sidefs mount mnt").fails(&["may not open `/dev/fuse`", "hint:"]);
+}
