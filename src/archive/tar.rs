@@ -158,8 +158,14 @@ impl<R: BufRead> Stream<R> {
     fn finish(&mut self, has_members: bool) -> Result<()> {
         let mut next = Vec::new();
         (&mut self.input).take(BLOCK as u64).read_to_end(&mut next).map_err(decoding_fault)?;
-        if !is_zero(&next) {
-            return Err(damaged(format!("the header at byte {} is blank", self.position - BLOCK as u64)));
+        // Some writers put rubbish after one zero block, but members after it mean that a header was wiped.
+        let lone = !is_zero(&next);
+        while lone && !next.is_empty() {
+            if has_header(&next) || !has_members {
+                return Err(damaged(format!("the header at byte {} is blank", self.position - BLOCK as u64)));
+            }
+            next.clear();
+            (&mut self.input).take(BLOCK as u64).read_to_end(&mut next).map_err(decoding_fault)?;
         }
         loop {
             let rest = self.input.fill_buf().map_err(decoding_fault)?;

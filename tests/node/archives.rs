@@ -97,6 +97,17 @@ fn a_tar_cut_anywhere_is_an_error_and_never_a_partial_tree() {
 }
 
 #[test]
+fn one_zero_block_ends_a_tar_unless_members_follow() {
+    let node = Node::start();
+    let mut tar = tar_of(&["a", "b", "c"].map(|name| (name, tar::EntryType::Regular, name)));
+    node.write("short.tar", [&tar[..3584], b"rubbish"].concat());
+    assert_eq!(node.sh("sidefs run --archives short.tar -- ls short.tar/").ok(), "a\nb\nc");
+    tar[1024..1536].fill(0);
+    node.write("wiped.tar", tar);
+    node.sh("sidefs run --archives wiped.tar -- ls wiped.tar/").fails(&["byte 1024 is blank"]);
+}
+
+#[test]
 fn zip_names_are_decoded_as_their_writers_meant() {
     if !needs(&TOOLS) {
         return;

@@ -65,7 +65,7 @@ fn a_user_without_root_or_set_up_gets_a_node_of_their_own() {
     let url = origin.put("big", random_bytes(5 << 20, 1));
     let script = format!(
         "mkdir d; printf '#!/bin/sh\\necho ran' > d/run; chmod 555 d; tar czf e.tgz d
-        for i in 1 2 3 4; do sidefs run --files {url} -- cmp big {big} & done; for i in 1 2 3 4; do wait -n; done
+        for i in 1 2 3 4; do sidefs run --files {url} -- cmp big {big} & runs+=($!); done; for run in ${{runs[@]}}; do wait $run; done
         sidefs run --output out --archives e.tgz -- sh -c 'e.tgz/d/run > result; mkdir -m 500 locked' | cat
         sidefs run --discard -- sh -c 'mkdir -p a/b; chmod 0 a'
         cat out/result; sidefs cache clean; ls .cache/sidefs/*/v1/{{resources,scratch}} | grep -c .",

@@ -1,0 +1,50 @@
+//! sidefs beside its peers, in turn, on a shaped loopback link. Run it through `scripts/bench`, which makes the inputs.
+//!
+//! Arguments choose sections by name; `ROUNDS` sets how many runs each median is taken of.
+#![allow(clippy::unwrap_used)]
+
+mod cold;
+mod measure;
+mod node;
+#[path = "../../tests/support/mod.rs"]
+mod support;
+mod warm;
+
+use std::path::PathBuf;
+
+use support::{Link, Origin, Quirks};
+
+const JOB: &str = "venv/bin/python -c 'import numpy, pandas'";
+const BIG_BYTES: u64 = 1 << 30;
+
+pub struct Inputs {
+    /// Holds `env.tgz`, `env.zip` and `big`.
+    directory: PathBuf,
+    store: Origin,
+}
+
+type Section = fn(&Inputs);
+
+fn main() {
+    let directory = PathBuf::from(std::env::var_os("SIDEFS_BENCH_INPUTS").expect("run this through `scripts/bench`"));
+    let store = Origin::serving(&directory, Quirks { link: Some(Link::STORE), ..Quirks::default() });
+    let inputs = Inputs { directory, store };
+    let sections: [(&str, Section); 9] = [
+        ("cold-env", cold::environment),
+        ("cold-file", cold::whole_file),
+        ("cold-seek", cold::seek),
+        ("crowd", cold::crowd),
+        ("warm-env", warm::environment),
+        ("warm-file", warm::whole_file),
+        ("start", node::start),
+        ("scratch", node::scratch),
+        ("evict", node::evict),
+    ];
+    let wanted: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    let names = sections.map(|(name, _)| name);
+    assert!(wanted.iter().all(|name| names.contains(&name.as_str())), "the sections are {names:?}");
+    measure::print_header();
+    for (_, section) in sections.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|it| it == name)) {
+        section(&inputs);
+    }
+}

@@ -1,0 +1,98 @@
+//! Taking medians in turn, and printing them as one Markdown table.
+
+use std::time::Instant;
+
+use crate::support::{Node, Origin, Run, children, shell};
+
+const MIB: f64 = (1 << 20) as f64;
+
+#[derive(Clone, Copy, Default)]
+pub struct Sample {
+    pub seconds: f64,
+    /// Requests and bytes.
+    pub traffic: Option<(u64, u64)>,
+}
+
+pub fn timed(work: impl FnOnce()) -> Sample {
+    let started = Instant::now();
+    work();
+    Sample { seconds: started.elapsed().as_secs_f64(), traffic: None }
+}
+
+pub fn counted(origin: &Origin, work: impl FnOnce()) -> Sample {
+    let (requests, bytes) = (origin.requests(), origin.bytes_sent());
+    let sample = timed(work);
+    Sample { traffic: Some((origin.requests() - requests, origin.bytes_sent() - bytes)), ..sample }
+}
+
+/// So that one contender's writes are not flushed on the next one's time.
+pub fn settle() {
+    shell("sync").ok();
+}
+
+pub fn rounds() -> usize {
+    std::env::var("ROUNDS").map_or(5, |rounds| rounds.parse().unwrap())
+}
+
+/// Runs each contender once in every round, so that all meet the same noise.
+pub fn medians<const N: usize>(rounds: usize, contenders: [&dyn Fn() -> Sample; N]) -> [Sample; N] {
+    let mut samples = [const { Vec::new() }; N];
+    for _ in 0..rounds {
+        samples.iter_mut().zip(contenders).for_each(|(samples, contender)| samples.push(contender()));
+    }
+    samples.map(|mut samples: Vec<Sample>| {
+        samples.sort_by(|left, right| left.seconds.total_cmp(&right.seconds));
+        samples[samples.len() / 2]
+    })
+}
+
+pub enum Target {
+    /// At least so many times as fast as the reference.
+    Faster(f64),
+    /// At most so many times the reference's time.
+    Within(f64),
+}
+
+pub fn print_header() {
+    println!("| Work | Median | Requests | MB sent | Result | Target |\n|---|--:|--:|--:|---|---|");
+}
+
+pub fn print_row(work: &str, sample: Option<Sample>, result: &str, target: Option<(&str, bool)>) {
+    let time = sample.map_or(String::new(), |Sample { seconds, .. }| match seconds {
+        ..0.1 => format!("{:.1} ms", seconds * 1000.0),
+        _ => format!("{seconds:.2} s"),
+    });
+    let traffic = sample.and_then(|sample| sample.traffic);
+    let traffic = traffic.map_or("|".into(), |(requests, bytes)| format!("{requests} | {:.1}", bytes as f64 / 1e6));
+    let target =
+        target.map_or(String::new(), |(target, met)| format!("{target}: {}", if met { "met" } else { "MISSED" }));
+    println!("| {work} | {time} | {traffic} | {result} | {target} |");
+}
+
+pub fn print_peer(work: &str, sample: Sample) {
+    print_row(work, Some(sample), "", None);
+}
+
+pub fn print_ratio(work: &str, ours: Sample, reference: Sample, target: Target) {
+    let ratio = ours.seconds / reference.seconds;
+    let (result, target, met) = match target {
+        Target::Faster(least) => (format!("{:.2}x as fast", 1.0 / ratio), least, 1.0 / ratio >= least),
+        Target::Within(most) => (format!("{ratio:.2}x the time"), most, ratio <= most),
+    };
+    print_row(&format!("**{work}**"), Some(ours), &result, Some((&format!("{target}x"), met)));
+}
+
+/// The sum of each node process's own peak, which is more than they ever had at once.
+pub fn print_memory(node: &Node, limit_mib: f64) {
+    let status = node.status();
+    let (server, supervisor) = (status["pid"].as_i64().unwrap(), status["supervisor_pid"].as_i64().unwrap());
+    let peak =
+        |pid: i64| shell(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{pid}/status")).ok().parse::<f64>().unwrap();
+    let mib = [server, supervisor].into_iter().chain(children(server)).map(peak).sum::<f64>() * 1024.0 / MIB;
+    print_row(
+        "Peak memory of the node in this",
+        None,
+        &format!("{mib:.0} MiB"),
+        Some((&format!("{limit_mib} MiB"), mib <= limit_mib)),
+    );
+}
