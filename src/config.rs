@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Fault, Result};
+use crate::source::Policy;
 use crate::text;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,6 +33,10 @@ pub struct Config {
     pub fetch_user: Option<String>,
     /// May act for other users with `--user`.
     pub service_users: Vec<String>,
+    /// Only these may be fetched. Absent: everything.
+    pub allowed_prefixes: Option<Vec<url::Url>>,
+    /// Whether a cloud's metadata service may be asked for credentials.
+    pub instance_credentials: bool,
 }
 
 impl Default for Config {
@@ -47,11 +52,17 @@ impl Default for Config {
             idle_exit: Duration::from_secs(60),
             fetch_user: None,
             service_users: Vec::new(),
+            allowed_prefixes: None,
+            instance_credentials: false,
         }
     }
 }
 
 impl Config {
+    pub fn policy(&self) -> Policy {
+        Policy { allowed_prefixes: self.allowed_prefixes.clone(), instance_credentials: self.instance_credentials }
+    }
+
     /// Relative cache directories are taken from the file's own directory.
     pub fn load(path: &Path) -> Result<Self> {
         let invalid = |reason: String| Fault::other(format!("Invalid config `{}`: {reason}", path.display()));

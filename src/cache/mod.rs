@@ -74,7 +74,7 @@ impl Drop for Hold {
 impl Cache {
     pub fn load(config: Config, disks: Vec<Disk>, fetch_user: Option<Access>) -> Result<Arc<Self>> {
         let cache = Arc::new(Self {
-            fetcher: Arc::new(Fetcher::new(Workers::new(config.timeout))),
+            fetcher: Arc::new(Fetcher::new(Workers::new(config.timeout, config.policy()))),
             config,
             disks: disks.into_iter().map(Arc::new).collect(),
             observer: OnceLock::new(),

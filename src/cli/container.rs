@@ -43,10 +43,10 @@ pub fn create(
     link_into: Option<&Path>,
     watch: bool,
 ) -> Result<ContainerView> {
-    let job = resources.job()?;
+    let (job, owner) = resources.job(owner)?;
     let link_into = link_into.map(|directory| links::plan(directory, &job, None)).transpose()?;
     let id = id.map_or_else(text::random_id::<5>, Ok)?;
-    let (token, owner) = (text::random_id::<8>()?, owner.with_credentials());
+    let token = text::random_id::<8>()?;
     let container: ContainerView = client.ask(&Request::Create { id, token, job, owner, link_into, watch })?;
     links::add(&container).inspect_err(|_| {
         links::remove(&container);
@@ -72,7 +72,7 @@ pub fn rebind(
     app: Option<String>,
     leftovers: &arguments::Leftovers,
 ) -> Result<()> {
-    let (job, view) = (resources.job()?, Request::View { id: id.to_owned() });
+    let ((job, owner), view) = (resources.job(&Owner { app, user: None })?, Request::View { id: id.to_owned() });
     let before: ContainerView = client.ask(&view)?;
     leftovers.check(client, &before)?;
     let link_into = before.link_into.as_ref().map(|old| {
@@ -80,7 +80,7 @@ pub fn rebind(
         new.made.splice(..0, old.made.iter().cloned());
         Ok(new)
     });
-    let (link_into, owner): (Result<_>, _) = (link_into.transpose(), Owner { app, user: None }.with_credentials());
+    let link_into: Result<_> = link_into.transpose();
     let request =
         Request::Rebind { id: id.to_owned(), job, owner, link_into: link_into?, leftovers: leftovers.policy() };
     let answer = client.ask_fully::<Ending>(&request, None)?;

@@ -11,7 +11,7 @@ use crate::text;
 use crate::worker::credential_environment;
 
 impl Resources {
-    pub fn job(&self) -> Result<Job> {
+    pub fn job(&self, owner: &Owner) -> Result<(Job, control::Owner)> {
         // Only a relative path needs it, and it may have been deleted.
         let base = std::env::current_dir().unwrap_or_default();
         let mut properties = Properties::default();
@@ -41,24 +41,25 @@ impl Resources {
             declaration.visibility = stated.or(self.visibility).or(declaration.visibility);
             declaration.check()?;
         }
-        Ok(Job { declarations, limits: properties.limits()?, user_classpath_first: properties.user_classpath_first()? })
+        let job = Job {
+            declarations,
+            limits: properties.limits()?,
+            user_classpath_first: properties.user_classpath_first()?,
+        };
+        let (user, app, environment) = (owner.user.clone(), owner.app.clone(), credential_environment());
+        Ok((job, control::Owner { user, app, environment, properties: properties.source_settings() }))
     }
 
-    fn required_job(&self) -> Result<Job> {
-        Some(self.job()?).filter(|job| !job.declarations.is_empty()).ok_or_else(|| {
+    fn required_job(&self, owner: &Owner) -> Result<(Job, control::Owner)> {
+        Some(self.job(owner)?).filter(|(job, _)| !job.declarations.is_empty()).ok_or_else(|| {
             Fault::other("No resources are given").hint("Name some with `--files`, `--archives` or `--manifest`")
         })
     }
 }
 
-impl Owner {
-    pub fn with_credentials(&self) -> control::Owner {
-        control::Owner { user: self.user.clone(), app: self.app.clone(), environment: credential_environment() }
-    }
-}
-
 pub fn manifest(client: &Client, resources: &Resources, checksum: bool) -> Result<()> {
-    let request = Request::Pin { job: resources.required_job()?, owner: Owner::default().with_credentials(), checksum };
+    let (job, owner) = resources.required_job(&Owner::default())?;
+    let request = Request::Pin { job, owner, checksum };
     let pinned: Vec<Declaration> = client.ask(&request)?;
     let local: Vec<_> = pinned.iter().filter(|declaration| declaration.uri.bare).collect();
     if let Some(first) = local.first() {
@@ -72,13 +73,13 @@ pub fn manifest(client: &Client, resources: &Resources, checksum: bool) -> Resul
 }
 
 pub fn prefetch(client: &Client, resources: &Resources, owner: &Owner) -> Result<()> {
-    let job = resources.required_job()?;
+    let (job, owner) = resources.required_job(owner)?;
     if owner.app.is_none() && job.declarations.iter().any(|it| it.visibility == Some(Visibility::Application)) {
         return Err(
             Fault::other("Resources of an application can only be prefetched for one").hint("Name it with `--app`")
         );
     }
-    let fetched: Vec<ResourceView> = client.ask(&Request::Prefetch { job, owner: owner.with_credentials() })?;
+    let fetched: Vec<ResourceView> = client.ask(&Request::Prefetch { job, owner })?;
     let bytes = fetched.iter().map(|resource| resource.size).sum();
     terminal::note(&format!("Cached {} ({})", text::count(fetched.len(), "resource"), text::size(bytes)));
     Ok(())

@@ -76,11 +76,11 @@ impl Caller {
     }
 
     pub fn requester(&self, owner: Owner, default_app: &str) -> Result<Requester> {
-        let Owner { user, app, mut environment } = owner;
+        let Owner { user, app, mut environment, properties } = owner;
         let app = app.unwrap_or_else(|| default_app.to_owned());
         name::check_id("application", &app)?;
         let node_uid = rustix::process::geteuid().as_raw();
-        let (identity, root) = match self.acting_for(user.as_deref())? {
+        let (mut identity, root) = match self.acting_for(user.as_deref())? {
             Some(account) => {
                 environment.insert("HOME".to_owned(), account.home.to_string_lossy().into_owned());
                 (Identity::new(account.uid, account.gid, account.groups, environment), self.root.clone())
@@ -90,6 +90,7 @@ impl Caller {
             }
             None => (Identity::new(self.uid, self.gid, self.groups.clone(), environment), self.root.clone()),
         };
+        identity.properties = properties;
         Ok(Requester { user: users::name_of(identity.uid), app, access: Access { identity: Arc::new(identity), root } })
     }
 

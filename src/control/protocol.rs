@@ -24,6 +24,7 @@ pub struct Owner {
     pub user: Option<String>,
     pub app: Option<String>,
     pub environment: BTreeMap<String, String>,
+    pub properties: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

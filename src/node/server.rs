@@ -140,8 +140,11 @@ fn fetch_user(settings: &Settings) -> Result<Access> {
     }
     // What the node's own login can read is not thereby public.
     let mut environment = credential_environment();
-    environment.retain(|name, _| name != "HOME" && name != "NETRC");
-    Ok(Identity::new(account.uid, account.gid, Vec::new(), environment).into())
+    let secret = ["HOME", "NETRC", "HADOOP_TOKEN_FILE_LOCATION", "HADOOP_USER_NAME"];
+    environment.retain(|name, _| !secret.contains(&name.as_str()));
+    let mut identity = Identity::new(account.uid, account.gid, Vec::new(), environment);
+    identity.anonymous = true;
+    Ok(identity.into())
 }
 
 fn start_upkeep(service: &Arc<Service>, settings: &Settings) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Hadoop's cache properties, from `job.xml` and `-D`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -24,6 +24,27 @@ pub struct Properties {
 }
 
 impl Properties {
+    /// `core-site.xml` and `hdfs-site.xml`, from `HADOOP_CONF_DIR` or else under `HADOOP_HOME`.
+    pub fn from_site_files() -> Result<Self> {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(std::path::PathBuf::from);
+        let directory = variable("HADOOP_CONF_DIR").or_else(|| Some(variable("HADOOP_HOME")?.join("etc/hadoop")));
+        let mut properties = Self::default();
+        let files =
+            directory.iter().flat_map(|directory| ["core-site.xml", "hdfs-site.xml"].map(|name| directory.join(name)));
+        for path in files.filter(|path| path.try_exists().unwrap_or(true)) {
+            properties.add_file(&path)?;
+        }
+        Ok(properties)
+    }
+
+    /// The properties that bear on reaching a source.
+    pub fn source_settings(&self) -> BTreeMap<String, String> {
+        let wanted = |name: &&String| {
+            ["fs.", "dfs.", "hadoop.security.", "hadoop.rpc.", "ipc."].iter().any(|it| name.starts_with(it))
+        };
+        self.values.keys().filter(wanted).filter_map(|name| Some((name.clone(), self.last(name).ok()??))).collect()
+    }
+
     pub fn add_file(&mut self, path: &Path) -> Result<()> {
         self.add_xml(&text::read_file(path)?).during(|| format!("Invalid job configuration `{}`", path.display()))
     }

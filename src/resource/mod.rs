@@ -8,5 +8,5 @@ mod uri;
 mod version;
 
 pub use declaration::{Declaration, FetchMode, Kind, Limits, Namespace, Visibility};
-pub use uri::{Uri, child_url, decode_path, encode_name, redacted, source_name};
+pub use uri::{Uri, child_url, decode_path, encode_name, is_under, redacted, source_name};
 pub use version::{Pin, Version, check_digest};

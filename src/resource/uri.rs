@@ -122,6 +122,25 @@ pub fn source_name(url: &Url) -> Option<String> {
     super::name::check_entry(name).is_ok().then(|| name.to_owned())
 }
 
+/// Whole path segments are compared, so `/data` is no prefix of `/database`. A prefix without a host takes any.
+pub fn is_under(url: &Url, prefix: &Url) -> bool {
+    let segments = |url: &Url| -> Vec<Vec<u8>> {
+        decode_path(url.path())
+            .split(|byte| b"/\\".contains(byte))
+            .filter(|part| !part.is_empty())
+            .map(<[u8]>::to_vec)
+            .collect()
+    };
+    let scheme = |url: &Url| if url.scheme().starts_with("s3") { "s3".to_owned() } else { url.scheme().to_owned() };
+    let place = |url: &Url| (url.host_str().map(str::to_ascii_lowercase), url.port_or_known_default());
+    let path = segments(url);
+    // A server may decode `%2F` and then climb out with the `..` before it.
+    scheme(url) == scheme(prefix)
+        && (prefix.host_str().is_none_or(str::is_empty) || place(url) == place(prefix))
+        && path.starts_with(&segments(prefix))
+        && !path.iter().any(|part| part.starts_with(b"..") && matches!(part.get(2), None | Some(b';')))
+}
+
 pub fn encode_name(name: &[u8]) -> String {
     percent_encode(name, ESCAPED_IN_NAMES).to_string()
 }

@@ -31,7 +31,7 @@ pub struct Clients {
 }
 
 impl Clients {
-    fn for_url(&self, url: &Url) -> Result<Client> {
+    pub fn for_url(&self, url: &Url) -> Result<Client> {
         let build = |secure: bool| {
             let builder = Client::builder()
                 .user_agent(concat!("sidefs/", env!("CARGO_PKG_VERSION")))
@@ -235,7 +235,7 @@ fn successful(response: Response) -> Result<Response> {
     Err(if status == 401 { fault.hint("Put the login in `~/.netrc`, or in the URL") } else { fault })
 }
 
-fn transport_fault(error: reqwest::Error) -> Fault {
+pub fn transport_fault(error: reqwest::Error) -> Fault {
     let error = error.without_url();
     let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
     let detail = causes.last().map(ToString::to_string).unwrap_or_default();

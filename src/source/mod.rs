@@ -1,7 +1,11 @@
 //! Where bytes come from: one trait, and a file for each protocol. Only workers run this code.
 
+mod hdfs;
 mod http;
 mod local;
+mod s3;
+mod settings;
+mod webhdfs;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -15,6 +19,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+pub use self::settings::{Policy, Settings};
 use crate::error::{Fault, Result};
 use crate::resource::Version;
 
@@ -79,16 +84,35 @@ pub trait Source: Send + Sync {
     async fn children(&self) -> Result<Children> {
         Err(Fault::other("this kind of source cannot be listed"))
     }
+
+    /// Where the settings say that the URL leads, if the URL alone does not tell: an S3 endpoint, or the name nodes
+    /// of a name service. It is part of a resource's identity, and is found without contacting anything.
+    async fn location(&self) -> Result<String> {
+        Ok(String::new())
+    }
+
+    /// Makes this source a copy of the local file, whole or not at all, readable only by its owner where the store
+    /// has owners. Missing directories are made, also private.
+    async fn upload(&self, _local: &std::path::Path) -> Result<()> {
+        Err(Fault::other("files cannot be staged on this kind of source"))
+    }
 }
 
 /// Opens sources, sharing connections and what was learned about each server.
-#[derive(Default)]
 pub struct Sources {
+    settings: Arc<Settings>,
+    buckets: s3::Buckets,
+    clusters: hdfs::Clusters,
     clients: Arc<http::Clients>,
     web: Mutex<HashMap<Url, Arc<http::Http>>>,
 }
 
 impl Sources {
+    pub fn new(settings: Settings) -> Self {
+        let (buckets, clusters, clients, web) = Default::default();
+        Self { settings: Arc::new(settings), buckets, clusters, clients, web }
+    }
+
     /// `root` is the requester's root directory, where that is not the node's.
     pub fn open(&self, url: &Url, root: Option<Arc<OwnedFd>>) -> Result<Arc<dyn Source>> {
         match url.scheme() {
@@ -101,8 +125,11 @@ impl Sources {
                 let new = || Arc::new(http::Http::new(url.clone(), self.clients.clone()));
                 Ok(web.entry(url.clone()).or_insert_with(new).clone())
             }
+            "s3" | "s3a" | "s3n" => self.buckets.open(url, &self.settings),
+            "hdfs" => self.clusters.open(url, &self.settings),
+            "webhdfs" | "swebhdfs" => webhdfs::open(url, &self.settings, &self.clients),
             scheme => Err(Fault::other(format!("the scheme `{scheme}` is not supported"))
-                .hint("Use a local path, or a `file:`, `http:` or `https:` URI")),
+                .hint("Use a local path, or one of `file`, `http(s)`, `hdfs`, `(s)webhdfs`, `s3`, `s3a` and `s3n`")),
         }
     }
 }

@@ -6,7 +6,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-const VARIABLES: [&str; 13] = [
+const VARIABLES: [&str; 19] = [
+    "HADOOP_CONF_DIR",
+    "HADOOP_HOME",
+    "HADOOP_TOKEN_FILE_LOCATION",
+    "HADOOP_USER_NAME",
+    "KRB5CCNAME",
+    "KRB5_CONFIG",
     "HOME",
     "NETRC",
     "SSL_CERT_FILE",
@@ -21,7 +27,16 @@ const VARIABLES: [&str; 13] = [
     "no_proxy",
     "NO_PROXY",
 ];
-const PATH_VARIABLES: [&str; 2] = ["NETRC", "SSL_CERT_FILE"];
+const PATH_VARIABLES: [&str; 8] = [
+    "NETRC",
+    "SSL_CERT_FILE",
+    "HADOOP_CONF_DIR",
+    "HADOOP_HOME",
+    "HADOOP_TOKEN_FILE_LOCATION",
+    "AWS_CONFIG_FILE",
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+];
 
 /// Equal identities share a worker. Not `Debug`: the environment holds credentials.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -30,6 +45,10 @@ pub struct Identity {
     pub gid: u32,
     pub groups: Vec<u32>,
     environment: BTreeMap<String, String>,
+    /// The job's Hadoop properties that bear on reaching a source.
+    pub properties: BTreeMap<String, String>,
+    /// Reads public sources, and so must present no credentials.
+    pub anonymous: bool,
 }
 
 #[derive(Clone)]
@@ -43,7 +62,7 @@ impl Identity {
     /// Keeps only known variables: a worker starts as root, where the likes of `LD_PRELOAD` would take the node.
     pub fn new(uid: u32, gid: u32, groups: Vec<u32>, mut environment: BTreeMap<String, String>) -> Self {
         environment.retain(|name, _| is_passed_on(name));
-        Self { uid, gid, groups, environment }
+        Self { uid, gid, groups, environment, properties: BTreeMap::new(), anonymous: false }
     }
 
     pub(super) fn environment(&self) -> &BTreeMap<String, String> {
@@ -58,7 +77,7 @@ impl From<Identity> for Access {
 }
 
 fn is_passed_on(name: &str) -> bool {
-    VARIABLES.contains(&name)
+    VARIABLES.contains(&name) || name.starts_with("AWS_") && !name.contains(['=', '\0'])
 }
 
 /// This process's variables that bear on reading a source, with paths made absolute.

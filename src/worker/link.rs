@@ -14,12 +14,14 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use super::protocol::{FromWorker, HEARTBEAT, Hello, ToWorker};
 use super::{Access, Event, Identity, Job, Outcome};
 use crate::error::{Cause, During, Fault, Result};
+use crate::source::Policy;
 use crate::{sys, wire};
 
 const IDLE_LIFETIME: Duration = Duration::from_secs(60);
 
 pub struct Workers {
     timeout: Duration,
+    policy: Policy,
     running: Mutex<HashMap<Arc<Identity>, Arc<Worker>>>,
 }
 
@@ -44,8 +46,8 @@ pub struct Call {
 }
 
 impl Workers {
-    pub fn new(timeout: Duration) -> Self {
-        Self { timeout, running: Mutex::default() }
+    pub fn new(timeout: Duration, policy: Policy) -> Self {
+        Self { timeout, policy, running: Mutex::default() }
     }
 
     pub fn start(&self, access: &Access, job: Job, files: Vec<File>) -> Result<Call> {
@@ -79,7 +81,8 @@ impl Workers {
         if let Some(worker) = running.get(identity).filter(|worker| worker.calls.lock().alive) {
             return Ok(worker.clone());
         }
-        let worker = Arc::new(Worker::spawn(identity, self.timeout).during(|| "cannot start a worker")?);
+        let worker =
+            Arc::new(Worker::spawn(identity, self.timeout, self.policy.clone()).during(|| "cannot start a worker")?);
         running.insert(identity.clone(), worker.clone());
         Ok(worker)
     }
@@ -93,10 +96,10 @@ impl Workers {
 }
 
 impl Worker {
-    fn spawn(identity: &Identity, timeout: Duration) -> Result<Self> {
+    fn spawn(identity: &Identity, timeout: Duration, policy: Policy) -> Result<Self> {
         let (link, theirs) = UnixStream::pair()?;
-        let Identity { uid, gid, groups, .. } = identity.clone();
-        wire::send(&link, &Hello { uid, gid, groups, timeout }, &[])?;
+        let Identity { uid, gid, groups, properties, anonymous, .. } = identity.clone();
+        let hello = Hello { uid, gid, groups, timeout, properties, anonymous, policy };
         // A user can stop their own worker; that must not leave readers waiting for ever.
         link.set_read_timeout(Some(timeout + 3 * HEARTBEAT))?;
         let (reading, (outbox, queue)) = (link.try_clone()?, mpsc::channel::<(ToWorker, Vec<OwnedFd>)>());
@@ -106,6 +109,7 @@ impl Worker {
         let calls = worker.calls.clone();
         std::thread::Builder::new().name("worker-in".into()).spawn(move || dispatch(&reading, child, &calls))?;
         std::thread::Builder::new().name("worker-out".into()).spawn(move || {
+            let _ = wire::send(&link, &hello, &[]);
             for (message, descriptors) in queue {
                 let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
                 if wire::send(&link, &message, &descriptors).is_err() {

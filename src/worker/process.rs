@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::protocol::{FromWorker, HEARTBEAT, Hello, ToWorker};
 use super::{Event, Question, jobs};
 use crate::error::{Cause, During, Fault, Result};
-use crate::source::Sources;
+use crate::source::{Settings, Sources};
 use crate::{users, wire};
 
 pub struct Shared {
@@ -65,8 +65,10 @@ pub fn serve() -> Result<()> {
     let link = wire::parent_link()?;
     let (hello, _): (Hello, _) = wire::receive(&link)?;
     let dropped = drop_privileges(&hello).during(|| format!("cannot act as user {}", hello.uid));
-    let (running, sources) = Default::default();
-    let shared = Arc::new(Shared { link: Mutex::new(link.try_clone()?), running, sources, timeout: hello.timeout });
+    let Hello { uid, properties, anonymous, policy, timeout, .. } = hello;
+    let sources = Sources::new(Settings { properties, policy, user: users::name_of(uid), anonymous });
+    let running = Mutex::default();
+    let shared = Arc::new(Shared { link: Mutex::new(link.try_clone()?), running, sources, timeout });
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let beating = shared.clone();
     std::thread::spawn(move || {

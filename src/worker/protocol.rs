@@ -9,7 +9,7 @@ use url::Url;
 use crate::archive::Zipped;
 use crate::error::Result;
 use crate::resource::Version;
-use crate::source::{Children, Probe};
+use crate::source::{Children, Policy, Probe};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
@@ -19,6 +19,9 @@ pub struct Hello {
     pub gid: u32,
     pub groups: Vec<u32>,
     pub timeout: Duration,
+    pub properties: std::collections::BTreeMap<String, String>,
+    pub anonymous: bool,
+    pub policy: Policy,
 }
 
 #[derive(Serialize, Deserialize)]
