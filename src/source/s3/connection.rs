@@ -1,0 +1,177 @@
+//! Carries `object_store`'s requests to a bucket.
+//!
+//! The library's own transport drops the headers of an error, which name a bucket's region, and asks a cloud's
+//! metadata service when it has no credentials. So it is given neither an address nor credentials, and this transport
+//! addresses, signs and judges each request.
+
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use http_body_util::BodyExt;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AwsAuthorizer, AwsCredential};
+use object_store::client::{
+    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpResponseBody, HttpService,
+};
+use object_store::{ClientOptions, StaticCredentialProvider};
+use reqwest::Response;
+use url::Url;
+
+use super::bucket::Bucket;
+use super::credentials::Login;
+use super::options::Options;
+use super::rejection::{Rejection, library_fault};
+use crate::error::{Cause, Fault, Result};
+use crate::source::http::transport_fault;
+
+/// One endpoint for the whole of an operation, even if the settings change meanwhile.
+#[derive(Clone)]
+pub struct Connection {
+    bucket: Arc<Bucket>,
+    options: Arc<Options>,
+    unsigned: bool,
+}
+
+#[derive(Clone)]
+struct Request {
+    method: Method,
+    /// The encoded path and query, from the bucket's root.
+    target: String,
+    headers: HeaderMap,
+    body: Bytes,
+}
+
+impl Connection {
+    pub fn new(bucket: Arc<Bucket>, options: Arc<Options>) -> Self {
+        Self { bucket, options, unsigned: false }
+    }
+
+    /// The same bucket, as anyone sees it.
+    pub fn without_credentials(&self) -> Self {
+        Self { unsigned: true, ..self.clone() }
+    }
+
+    pub fn signs(&self) -> bool {
+        !matches!(self.login(), Login::Unsigned(_))
+    }
+
+    pub fn location(&self) -> String {
+        self.options.endpoint.location()
+    }
+
+    pub fn store(&self) -> Result<AmazonS3> {
+        let nobody = AwsCredential { key_id: String::new(), secret_key: String::new(), token: None };
+        AmazonS3Builder::new()
+            .with_bucket_name(&self.bucket.name)
+            .with_endpoint("https://bucket.invalid")
+            .with_virtual_hosted_style_request(true)
+            .with_credentials(Arc::new(StaticCredentialProvider::new(nobody)))
+            .with_skip_signature(true)
+            .with_retry(super::no_retries())
+            .with_http_connector(self.clone())
+            .build()
+            .map_err(library_fault)
+    }
+
+    /// Sends a GET to the bucket itself.
+    pub async fn query(&self, query: &str) -> Result<Response> {
+        let target = format!("/?{query}");
+        self.send(Request { method: Method::GET, target, headers: HeaderMap::new(), body: Bytes::new() }).await
+    }
+
+    fn login(&self) -> Login {
+        if self.unsigned { Login::Unsigned("it is not public".to_owned()) } else { self.options.login.clone() }
+    }
+
+    /// Tries again once in the region that the store names, and once with credentials that were renewed on disk.
+    async fn send(&self, request: Request) -> Result<Response> {
+        let (mut login, mut region) = (self.login(), self.bucket.region(&self.options));
+        let (mut may_move, mut may_renew) = (true, !self.unsigned);
+        loop {
+            let response = self.send_once(&request, &login, &region).await?;
+            if response.status().is_success() {
+                return Ok(response);
+            }
+            let rejection = self.explain(response, &request, &login, &region).await?;
+            let moved = rejection.status.is_redirection() || rejection.status == StatusCode::BAD_REQUEST;
+            if let Some(actual) = rejection.region.as_ref().filter(|actual| moved && may_move && **actual != region) {
+                self.bucket.learn_region(&self.options, actual);
+                (region, may_move) = (actual.clone(), false);
+                continue;
+            }
+            let fault = rejection.fault(&login);
+            if fault.cause != Cause::Refused || !std::mem::take(&mut may_renew) {
+                return Err(fault);
+            }
+            let current = self.bucket.current_options().await?;
+            if current.login == login || current.endpoint.location() != self.location() {
+                return Err(fault);
+            }
+            login = current.login.clone();
+        }
+    }
+
+    /// The answer to HEAD has no body, so the error's code takes a one-byte GET.
+    async fn explain(&self, response: Response, request: &Request, login: &Login, region: &str) -> Result<Rejection> {
+        let rejection = Rejection::read(response).await;
+        let unclear = match rejection.status.as_u16() {
+            301 | 400 => rejection.region.as_ref().is_none_or(|named| named == region),
+            401 | 403 => !matches!(login, Login::Unsigned(_)),
+            _ => false,
+        };
+        if request.method != Method::HEAD || !unclear {
+            return Ok(rejection);
+        }
+        let mut get = Request { method: Method::GET, ..request.clone() };
+        get.headers.insert(header::RANGE, HeaderValue::from_static("bytes=0-0"));
+        let response = self.send_once(&get, login, region).await?;
+        Ok(if response.status() == rejection.status { Rejection::read(response).await } else { rejection })
+    }
+
+    async fn send_once(&self, request: &Request, login: &Login, region: &str) -> Result<Response> {
+        let address = self.options.endpoint.bucket_url(&self.bucket.name, region) + &request.target;
+        let url = Url::parse(&address).map_err(Fault::other)?;
+        let mut signed = HttpRequest::new(request.body.clone().into());
+        *signed.method_mut() = request.method.clone();
+        *signed.uri_mut() = url.as_str().parse().map_err(Fault::other)?;
+        *signed.headers_mut() = request.headers.clone();
+        if let Some(credential) = login.credential().await? {
+            AwsAuthorizer::new(&credential, "s3", region).try_authorize(&mut signed, None).map_err(library_fault)?;
+        }
+        let builder = self.bucket.client(&self.options, &url)?.request(request.method.clone(), url);
+        let builder = builder.headers(signed.into_parts().0.headers);
+        let builder = if request.method.is_safe() { builder } else { builder.body(request.body.clone()) };
+        builder.send().await.map_err(|error| {
+            let fault = transport_fault(error).during(format!("the endpoint `{}`", self.location()));
+            // Only a certificate's fault has a hint.
+            if fault.hint.is_some() { fault.hint("Name the server's CA in `AWS_CA_BUNDLE`") } else { fault }
+        })
+    }
+}
+
+#[async_trait]
+impl HttpService for Connection {
+    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let wrap = |fault: Fault| HttpError::new(HttpErrorKind::Unknown, fault);
+        let (parts, body) = request.into_parts();
+        let target = parts.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
+        let body = body.collect().await?.to_bytes();
+        let response = self.send(Request { method: parts.method, target, headers: parts.headers, body }).await;
+        let response = http::Response::from(response.map_err(wrap)?);
+        Ok(response.map(|body| HttpResponseBody::new(body.map_err(move |error| wrap(transport_fault(error))))))
+    }
+}
+
+impl HttpConnector for Connection {
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(HttpClient::new(self.clone()))
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Connection").field("bucket", &self.bucket.name).finish_non_exhaustive()
+    }
+}
