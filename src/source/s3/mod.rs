@@ -156,3 +156,6 @@ fn object_path(key: &str) -> Result<Path> {
 fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
+
+#[cfg(test)]
+mod tests;

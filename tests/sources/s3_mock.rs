@@ -1,0 +1,93 @@
+//! A scripted server on loopback, for the answers that a real S3 server cannot be made to give.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub struct Mock {
+    pub endpoint: String,
+    seen: Arc<Mutex<Vec<Request>>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub method: String,
+    pub target: String,
+    headers: Vec<(String, String)>,
+}
+
+pub struct Reply {
+    status: u16,
+    headers: Vec<(&'static str, String)>,
+    body: String,
+}
+
+impl Mock {
+    pub fn start(answer: impl Fn(&Request) -> Reply + Send + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
+        let endpoint = format!("http://{}", listener.local_addr().expect("an address"));
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let log = seen.clone();
+        std::thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let Some(request) = Request::read(&stream) else { continue };
+                log.lock().push(request.clone());
+                let _ = answer(&request).write(&stream, request.method == "HEAD");
+            }
+        });
+        Self { endpoint, seen }
+    }
+
+    pub fn seen(&self) -> Vec<Request> {
+        self.seen.lock().clone()
+    }
+}
+
+impl Request {
+    fn read(stream: &TcpStream) -> Option<Self> {
+        let mut reader = BufReader::new(stream);
+        let lines: Vec<_> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        let mut words = lines.first()?.split(' ').map(str::to_owned);
+        let headers = lines.iter().filter_map(|line| line.split_once(": "));
+        let headers = headers.map(|(name, value)| (name.to_ascii_lowercase(), value.to_owned())).collect();
+        let request = Self { method: words.next()?, target: words.next()?, headers };
+        let length = request.header("content-length").parse().unwrap_or(0);
+        std::io::copy(&mut reader.take(length), &mut std::io::sink()).ok().map(|_| request)
+    }
+
+    /// Empty if it is absent.
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.iter().find(|(found, _)| found == name).map_or("", |(_, value)| value)
+    }
+}
+
+impl Reply {
+    pub fn ok(body: &str) -> Self {
+        Self { status: 200, headers: Vec::new(), body: body.to_owned() }
+    }
+
+    /// The whole of a small object.
+    pub fn object(body: &str) -> Self {
+        Self::ok(body).with("ETag", "\"1\"").with("Last-Modified", "Tue, 14 Nov 2023 22:13:20 GMT")
+    }
+
+    /// `more` is further XML inside the error.
+    pub fn error(status: u16, code: &str, more: &str) -> Self {
+        Self { status, ..Self::ok(&format!("<?xml version=\"1.0\"?>\n<Error><Code>{code}</Code>{more}</Error>")) }
+    }
+
+    pub fn with(mut self, name: &'static str, value: &str) -> Self {
+        self.headers.push((name, value.to_owned()));
+        self
+    }
+
+    fn write(&self, mut stream: &TcpStream, head: bool) -> std::io::Result<()> {
+        let headers: String = self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+        let (status, length, body) = (self.status, self.body.len(), if head { "" } else { &self.body });
+        let reply =
+            format!("HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {length}\r\n{headers}\r\n{body}");
+        stream.write_all(reply.as_bytes())
+    }
+}
