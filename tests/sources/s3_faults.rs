@@ -90,7 +90,7 @@ fn expired_credentials_say_so_and_renewed_ones_are_picked_up() {
     expired.store(true, Ordering::SeqCst);
     let creating = node.sh(CAT).fails(&["have expired"]).stderr;
     assert_eq!(errno(fs::read(work.join("f"))), libc::EACCES);
-    let why = node.sidefs(["why"]).arg(work.join("f")).run().stdout;
+    let why = node.entry(&work, "f")["error"].to_string();
     assert!(why.contains("have expired"), "{why}");
     let log = fs::read_to_string(node.path("cache/v1/node.log")).unwrap();
     assert!([creating, why, log].iter().all(|text| !text.contains("hidden")));
@@ -133,6 +133,19 @@ fn the_metadata_service_is_asked_only_where_the_node_allows_it() {
     assert_eq!(fs::read(work.join("f")).unwrap(), b"data");
     assert_eq!(node.entry(&work, "f")["visibility"], "private");
     assert_eq!(metadata.seen().len(), 3);
+}
+
+#[test]
+fn a_containers_role_is_used_instead_of_the_machines() {
+    let ((store, _), metadata) = (expiring_store(), Mock::start(metadata_service));
+    let node = start_with(&store, &metadata, "instance_credentials = true");
+    let mut run = node.sh(CAT);
+    run.env("AWS_CONTAINER_CREDENTIALS_FULL_URI", format!("{}/pod", metadata.endpoint));
+    run.fails(&["needs `AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE`"]);
+    node.write("token", "pod-token");
+    assert_eq!(run.env("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", node.path("token")).ok(), "data");
+    let [asked] = &metadata.seen()[..] else { panic!("{:?}", metadata.seen()) };
+    assert_eq!((&*asked.target, asked.header("authorization")), ("/pod", "pod-token"));
 }
 
 #[test]
