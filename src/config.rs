@@ -37,6 +37,13 @@ pub struct Config {
     pub service_users: Vec<String>,
     /// Only these may be fetched. Absent: everything.
     pub allowed_prefixes: Option<Vec<url::Url>>,
+    /// The node reads these with its own credentials, for everyone.
+    pub public_prefixes: Vec<url::Url>,
+    /// In bytes a second, for all remote sources together.
+    #[serde(serialize_with = "exactly_if_set")]
+    pub max_bandwidth: Option<ByteSize>,
+    /// Requests to remote sources that may be open at once.
+    pub max_connections: Option<std::num::NonZeroUsize>,
     /// Whether a cloud's metadata service may be asked for credentials.
     pub instance_credentials: bool,
 }
@@ -64,6 +71,9 @@ impl Default for Config {
             fetch_user: None,
             service_users: Vec::new(),
             allowed_prefixes: None,
+            public_prefixes: Vec::new(),
+            max_bandwidth: None,
+            max_connections: None,
             instance_credentials: false,
         }
     }
@@ -86,6 +96,15 @@ impl Config {
             if value.is_zero() {
                 return Err(invalid(format!("`{key}` must be longer than zero")));
             }
+        }
+        if config.max_bandwidth.is_some_and(|rate| rate.0 == 0) {
+            return Err(invalid("`max_bandwidth` must be more than zero".to_owned()));
+        }
+        // Under the first a symlink, and under the second a user's own server, would get the node's credentials.
+        if let Some(prefix) =
+            config.public_prefixes.iter().find(|url| url.scheme() == "file" || url.host_str().is_none_or(str::is_empty))
+        {
+            return Err(invalid(format!("`{prefix}` in `public_prefixes` must name a remote host or bucket")));
         }
         for directory in &mut config.cache_dirs {
             *directory = std::path::absolute(path.with_file_name("").join(&directory))?;

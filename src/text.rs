@@ -1,6 +1,9 @@
 //! Small conversions to and from text that several layers share.
 
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
+
+use sha2::{Digest, Sha256};
 
 use crate::error::{During, Fault, Result};
 
@@ -8,7 +11,6 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// Reads a file that a person wrote, in whichever Unicode encoding their editor saved it.
 pub fn read_file(path: &Path) -> Result<String> {
-    use std::io::Read;
     let mut bytes = Vec::new();
     fs_err::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
@@ -35,8 +37,17 @@ pub fn random_id<const N: usize>() -> Result<String> {
 
 /// A digest of any serialisable value, for use as a key.
 pub fn fingerprint(value: &impl serde::Serialize) -> Result<String> {
-    use sha2::Digest;
-    Ok(hex::encode(&sha2::Sha256::digest(serde_json::to_vec(value).map_err(Fault::other)?)[..16]))
+    Ok(hex::encode(&Sha256::digest(serde_json::to_vec(value).map_err(Fault::other)?)[..16]))
+}
+
+pub fn sha256(content: impl Read) -> std::io::Result<String> {
+    let (mut reader, mut hasher) = (BufReader::with_capacity(256 << 10, content), Sha256::new());
+    while let chunk @ [_, ..] = reader.fill_buf()? {
+        let length = chunk.len();
+        hasher.update(chunk);
+        reader.consume(length);
+    }
+    Ok(hex::encode(hasher.finalize()))
 }
 
 /// `1 file`, `2 files`.

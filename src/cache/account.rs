@@ -41,7 +41,7 @@ impl Account {
         Arc::new(Self {
             cache: Arc::downgrade(cache),
             id: record.id.clone(),
-            fetch_user: cache.fetch_user.clone().filter(|_| record.namespace.owner().is_none()),
+            fetch_user: cache.readers.of(record).cloned(),
             first_user: (record.uid, record.gid),
             holders: Mutex::default(),
             books: Mutex::new(Books { disk, used, reserved: 0, closed: false }),
@@ -114,11 +114,13 @@ impl Sponsor for Account {
                 accesses.push(access.clone());
             }
         }
-        if accesses.is_empty() {
-            let (uid, gid) = self.first_user;
-            accesses.push(Identity::new(uid, gid, Vec::new(), Default::default()).into());
-        }
         accesses
+    }
+
+    fn any_access(&self) -> Access {
+        let (uid, gid) = self.first_user;
+        let latest = self.fetch_user.clone().or_else(|| Some(self.holders.lock().last()?.access.clone()));
+        latest.unwrap_or_else(|| Identity::new(uid, gid, Vec::new(), Default::default()).into())
     }
 
     fn is_held(&self) -> bool {

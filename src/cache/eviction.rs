@@ -36,8 +36,8 @@ impl Cache {
         // The kernel reports what it has forgotten a little later.
         tokio::time::sleep(Duration::from_millis(100)).await;
         let path = mount.join(resource.record.path());
-        let in_use = resource.kernel_references.load(Ordering::Relaxed) > 0;
-        if let Some(access) = resource.account.accesses().pop().filter(|_| in_use) {
+        if resource.kernel_references.load(Ordering::Relaxed) > 0 {
+            let access = resource.account.any_access();
             let _ = self.fetcher.workers.run(&access, Job::Look { path }, Vec::new()).await;
         }
     }

@@ -25,7 +25,7 @@ use crate::config::Config;
 use crate::error::{Cause, Result};
 use crate::fetch::Fetcher;
 use crate::resource::{FetchMode, Namespace};
-use crate::worker::{Access, Workers};
+use crate::worker::Access;
 
 /// Told when resources come and go, so that the kernel's view can follow.
 pub trait Observer: Send + Sync {
@@ -38,8 +38,7 @@ pub struct Cache {
     pub disks: Vec<Arc<Disk>>,
     pub fetcher: Arc<Fetcher>,
     pub observer: OnceLock<Box<dyn Observer>>,
-    /// Reads public sources. Absent on a node with one user, whose own worker does.
-    fetch_user: Option<Access>,
+    readers: Readers,
     index: Mutex<Index>,
     /// Disk blocks in use or reserved.
     bytes: AtomicU64,
@@ -48,6 +47,24 @@ pub struct Cache {
     serials: Mutex<std::ops::Range<u64>>,
     /// Locks on the keys of resources that are being made.
     turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+/// Who reads the sources that are not read as their requesters.
+pub struct Readers {
+    /// For what anyone could read. Absent on a node with one user, whose own worker does.
+    pub anonymous: Option<Access>,
+    /// With the node's own credentials, for the config's `public_prefixes`.
+    pub trusted: Access,
+}
+
+impl Readers {
+    fn of(&self, record: &Record) -> Option<&Access> {
+        if record.trusted {
+            Some(&self.trusted)
+        } else {
+            self.anonymous.as_ref().filter(|_| record.namespace == Namespace::Public)
+        }
+    }
 }
 
 /// Keeps a resource from being evicted. Whoever drops one should then call [`Cache::trim`].
@@ -71,13 +88,13 @@ impl Drop for Hold {
 }
 
 impl Cache {
-    pub fn load(config: Config, disks: Vec<Disk>, fetch_user: Option<Access>) -> Result<Arc<Self>> {
+    pub fn load(config: Config, disks: Vec<Disk>, readers: Readers) -> Result<Arc<Self>> {
         let cache = Arc::new(Self {
-            fetcher: Arc::new(Fetcher::new(Workers::new(config.timeout, config.policy()))),
+            fetcher: Arc::new(Fetcher::new(&config)),
             config,
             disks: disks.into_iter().map(Arc::new).collect(),
             observer: OnceLock::new(),
-            fetch_user,
+            readers,
             index: Mutex::default(),
             bytes: 0.into(),
             next_disk: 0.into(),

@@ -26,6 +26,10 @@ pub struct Record {
     pub uid: u32,
     pub gid: u32,
     pub url: Url,
+    /// Where the requester's settings said that the URL leads.
+    pub location: String,
+    /// Read with the node's own credentials.
+    pub trusted: bool,
     pub kind: Kind,
     pub pattern: Option<String>,
     pub sha256: Option<String>,

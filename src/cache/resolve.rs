@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use sha2::Digest;
 use url::Url;
 
 use super::account::Account;
 use super::resource::write_listing;
 use super::{Cache, Hold, Record, Resource, record};
-use crate::error::{Cause, Fault, Result};
+use crate::error::{Cause, During, Fault, Result};
 use crate::fetch::{Extents, Reservation, Sponsor, retrying};
-use crate::resource::{Declaration, Namespace, Pin, Uri, Visibility, check_digest, child_url, decode_path};
+use crate::resource::{Declaration, Namespace, Pin, Uri, Visibility, check_digest, child_url, decode_path, is_under};
 use crate::source::Probe;
 use crate::text;
 use crate::worker::{Access, Call, Event, Job, Outcome, Question};
@@ -34,19 +33,23 @@ impl Requester {
 
 /// A source as it is now, and who may share it.
 struct Checked {
-    probe: Probe,
+    probe: Probed,
     namespace: Namespace,
     unproven_because: Option<String>,
 }
 
-fn key(declaration: &Declaration, namespace: &Namespace, probe: &Probe) -> Result<String> {
+/// With the source's location.
+type Probed = (Probe, String);
+
+fn key(declaration: &Declaration, namespace: &Namespace, (probe, location): &Probed) -> Result<String> {
     let Declaration { uri, kind, pattern, pin, .. } = declaration;
-    text::fingerprint(&(namespace, &uri.url, kind, pattern, &pin.sha256, &probe.version))
+    text::fingerprint(&(namespace, &uri.url, location, kind, pattern, &pin.sha256, &probe.version))
 }
 
 impl Cache {
     pub async fn acquire(self: &Arc<Self>, declaration: &Declaration, requester: &Requester) -> Result<Hold> {
-        let hold = match self.find_pinned(declaration, requester) {
+        self.config.policy().check(&declaration.uri.url)?;
+        let hold = match self.find_pinned(declaration, requester).await {
             Some(hold) => hold,
             None => self.find_or_create(declaration, requester, self.check(declaration, requester).await?).await?,
         };
@@ -63,11 +66,11 @@ impl Cache {
         requester: &Requester,
         checksum: bool,
     ) -> Result<(Declaration, Vec<u64>)> {
-        let Checked { probe, namespace, .. } = self.check(declaration, requester).await?;
+        let Checked { probe: (probe, _), namespace, .. } = self.check(declaration, requester).await?;
         let mut sha256 = declaration.pin.sha256.clone();
         if checksum && probe.listing.is_none() {
             let job = || Job::Checksum { url: declaration.uri.url.clone(), version: probe.version.clone() };
-            let Outcome::Digest(actual) = self.ask(&requester.access, job).await? else {
+            let Outcome::Digest(actual) = self.ask(self.reader(&declaration.uri.url, requester), job).await? else {
                 return Err(Call::unexpected());
             };
             check_digest(sha256.get_or_insert_with(|| actual.clone()), &actual)?;
@@ -86,11 +89,11 @@ impl Cache {
     pub async fn expand(&self, declaration: Declaration, requester: &Requester) -> Result<Vec<Declaration>> {
         let Some((directory, pattern)) = declaration.uri.wildcard() else { return Ok(vec![declaration]) };
         let job = || Job::Children { url: directory.clone() };
-        let Outcome::Children(children) = self.ask(&requester.access, job).await? else {
+        let Outcome::Children(children) = self.ask(self.reader(&declaration.uri.url, requester), job).await? else {
             return Err(Call::unexpected());
         };
         // Hadoop pins a wildcard by its directory's time.
-        children.version.check_pin(&Pin { mtime_ms: declaration.pin.mtime_ms, ..Pin::default() })?;
+        children.version.check_pin(&Pin { size: None, etag: None, ..directory_pin(&declaration) })?;
         if declaration.pin.sha256.is_some() {
             return Err(Fault::other("a wildcard cannot have one `sha256`"));
         }
@@ -114,12 +117,34 @@ impl Cache {
     }
 
     async fn ask(&self, access: &Access, job: impl Fn() -> Job) -> Result<Outcome> {
-        retrying(|| self.fetcher.workers.run(access, job(), Vec::new())).await
+        retrying(|| self.fetcher.ask_source(access, job())).await
     }
 
-    async fn probe(&self, url: &Url, access: &Access) -> Result<Probe> {
+    /// The node's own credentials, if the config says that they make this URL public.
+    fn trusted(&self, url: &Url) -> Option<&Access> {
+        // A query or user info could make the server do something else on the node's authority.
+        let plain = url.query().is_none() && url.username().is_empty() && url.password().is_none();
+        (plain && self.config.public_prefixes.iter().any(|prefix| is_under(url, prefix)))
+            .then_some(&self.readers.trusted)
+    }
+
+    fn reader<'a>(&'a self, url: &Url, requester: &'a Requester) -> &'a Access {
+        self.trusted(url).unwrap_or(&requester.access)
+    }
+
+    async fn locate(&self, url: &Url, access: &Access) -> Option<String> {
+        if matches!(url.scheme(), "file" | "http" | "https") {
+            return Some(String::new());
+        }
+        match self.fetcher.workers.run(access, Job::Locate { url: url.clone() }, Vec::new()).await {
+            Ok(Outcome::Located(location)) => Some(location),
+            _ => None,
+        }
+    }
+
+    async fn probe(&self, url: &Url, access: &Access) -> Result<Probed> {
         match self.ask(access, || Job::Probe { url: url.clone() }).await? {
-            Outcome::Probed(probe) => Ok(*probe),
+            Outcome::Probed(probe, location) => Ok((*probe, location)),
             _ => Err(Call::unexpected()),
         }
     }
@@ -138,7 +163,7 @@ impl Cache {
     }
 
     /// A whole copy that the request names exactly, and that the requester may read, needs no word with the source.
-    fn find_pinned(self: &Arc<Self>, declaration: &Declaration, requester: &Requester) -> Option<Hold> {
+    async fn find_pinned(self: &Arc<Self>, declaration: &Declaration, requester: &Requester) -> Option<Hold> {
         let Declaration { uri, pin, visibility, .. } = declaration;
         let same_shape = |record: &Record| record.kind == declaration.kind && record.pattern == declaration.pattern;
         let readable = |record: &Record| record.namespace == requester.namespace(record.namespace.visibility());
@@ -157,6 +182,7 @@ impl Cache {
         if !pin.names_a_version() || requester.access.root.is_some() && uri.url.scheme() == "file" {
             return None;
         }
+        let location = self.locate(&uri.url, self.reader(&uri.url, requester)).await?;
         self.find(uri.url.as_str(), declaration, requester, |resource| {
             let record = &resource.record;
             let as_asked = match (visibility, record.namespace.visibility()) {
@@ -166,51 +192,47 @@ impl Cache {
             };
             // A directory's time does not change with its files.
             let pinned = record.validated && !record.directory && record.version.check_pin(pin).is_ok();
-            same_shape(record) && readable(record) && as_asked && pinned && resource.is_whole()
+            same_shape(record)
+                && readable(record)
+                && as_asked
+                && record.location == location
+                && pinned
+                && resource.is_whole()
         })
     }
 
     async fn check(&self, declaration: &Declaration, requester: &Requester) -> Result<Checked> {
-        let probe = self.probe(&declaration.uri.url, &requester.access).await?;
-        let mut pin = declaration.pin.clone();
-        if probe.listing.is_some() {
-            if pin.sha256.is_some() {
-                return Err(Fault::other("a directory cannot have a `sha256`"));
-            }
-            // Hadoop records the size of the directory's own inode.
-            pin.size = pin.size.filter(|_| !declaration.from_hadoop);
+        let url = &declaration.uri.url;
+        let probed = self.probe(url, self.reader(url, requester)).await?;
+        let probe = &probed.0;
+        if probe.listing.is_some() && declaration.pin.sha256.is_some() {
+            return Err(Fault::other("a directory cannot have a `sha256`"));
         }
-        probe.version.check_pin(&pin)?;
-        let checked = |probe, visibility, unproven_because| Checked {
-            probe,
-            namespace: requester.namespace(visibility),
-            unproven_because,
-        };
-        if let Some(visibility @ (Visibility::Private | Visibility::Application)) = declaration.visibility {
-            return Ok(checked(probe, visibility, None));
-        }
-        let bare =
-            declaration.uri.bare.then(|| "it is a bare local path, and only a `file:` URI can be public".to_owned());
-        let (reason, unproven) = match probe.private_because.clone().or(bare) {
-            Some(reason) => (reason, false),
-            None => match self.prove_public(declaration, requester, &probe).await {
-                Ok(()) => return Ok(checked(probe, Visibility::Public, None)),
-                Err(fault) => (fault.message, true),
+        probe.version.check_pin(&if probe.listing.is_some() {
+            directory_pin(declaration)
+        } else {
+            declaration.pin.clone()
+        })?;
+        let bare = declaration.uri.bare.then_some("it is a bare local path, and only a `file:` URI can be public");
+        let (visibility, unproven_because) = match (declaration.visibility, probe.private_because.as_deref().or(bare)) {
+            (Some(visibility @ (Visibility::Private | Visibility::Application)), _) => (visibility, None),
+            _ if self.trusted(url).is_some() => (Visibility::Public, None),
+            (Some(Visibility::Public), Some(reason)) => return Err(not_public(reason)),
+            (None, Some(_)) => (Visibility::Private, None),
+            (asked, None) => match self.prove_public(declaration, requester, &probed).await {
+                Ok(()) => (Visibility::Public, None),
+                Err(fault) if asked.is_some() => return Err(not_public(&fault.message)),
+                Err(fault) => (Visibility::Private, Some(fault.message)),
             },
         };
-        if declaration.visibility == Some(Visibility::Public) {
-            return Err(Cause::Refused
-                .fault(format!("it cannot be public: {reason}"))
-                .hint("Leave the visibility unstated to keep it private"));
-        }
-        Ok(checked(probe, Visibility::Private, unproven.then_some(reason)))
+        Ok(Checked { probe: probed, namespace: requester.namespace(visibility), unproven_because })
     }
 
     /// The node's own user, with the node's settings and mounts, must see the very same version.
-    async fn prove_public(&self, declaration: &Declaration, requester: &Requester, probe: &Probe) -> Result<()> {
-        let Some(fetch_user) = &self.fetch_user else { return Ok(()) };
+    async fn prove_public(&self, declaration: &Declaration, requester: &Requester, probed: &Probed) -> Result<()> {
+        let (Some(anonymous), (probe, location)) = (&self.readers.anonymous, probed) else { return Ok(()) };
         let known = |visibility| -> Result<Option<Arc<Resource>>> {
-            let key = key(declaration, &requester.namespace(visibility), probe)?;
+            let key = key(declaration, &requester.namespace(visibility), probed)?;
             Ok(self.index.lock().by_alias(&key).next().filter(|_| probe.validated).cloned())
         };
         if known(Visibility::Public)?.is_some() {
@@ -221,12 +243,16 @@ impl Cache {
         if let Some(reason) = earlier.filter(|_| declaration.visibility.is_none()) {
             return Err(Fault::other(reason));
         }
-        let own = self.probe(&declaration.uri.url, fetch_user).await;
-        let own = own.map_err(|fault| fault.during("the node's own user cannot read it"))?;
-        let same_kind = own.listing.is_some() == probe.listing.is_some();
-        if own.version != probe.version || !same_kind || probe.validated && !own.validated || probe.ranges != own.ranges
-        {
-            return Err(Fault::other("the node's own user sees a different source there"));
+        let (url, different) =
+            (&declaration.uri.url, || Fault::other("the node's own user sees a different source there"));
+        // First, so that the node never asks one store about another's bucket.
+        if self.locate(url, anonymous).await.as_ref() != Some(location) {
+            return Err(different());
+        }
+        let (own, _) = self.probe(url, anonymous).await.during(|| "the node's own user cannot read it")?;
+        let shape = |probe: &Probe| (probe.listing.is_some(), probe.ranges);
+        if own.version != probe.version || shape(&own) != shape(probe) || probe.validated && !own.validated {
+            return Err(different());
         }
         own.private_because.map_or(Ok(()), |reason| Err(Fault::other(reason)))
     }
@@ -238,7 +264,7 @@ impl Cache {
         checked: Checked,
     ) -> Result<Hold> {
         let Checked { probe, namespace, unproven_because } = checked;
-        let shareable = probe.validated || declaration.pin.sha256.is_some();
+        let shareable = probe.0.validated || declaration.pin.sha256.is_some();
         let key = if shareable { key(declaration, &namespace, &probe)? } else { text::random_id::<16>()? };
         // Those who ask at once must end up with one copy, also when making it takes a download.
         let turn = self.turn_for(&key);
@@ -246,7 +272,10 @@ impl Cache {
         if let Some(hold) = self.find(&key, declaration, requester, |resource| resource.record.key == key) {
             return Ok(hold);
         }
+        let (probe, location) = probe;
         let mut record = Record {
+            location,
+            trusted: self.trusted(&declaration.uri.url).is_some(),
             id: text::random_id::<12>()?,
             serial: self.next_serial()?,
             key,
@@ -277,7 +306,7 @@ impl Cache {
         let account = draft.0.clone().ok_or_else(Call::unexpected)?;
         if record.version.size.is_none() {
             record::remove_files(&account.disk(), &record.id);
-            let access = self.fetch_user.as_ref().filter(|_| record.namespace == Namespace::Public);
+            let access = self.readers.of(&record);
             record.size = retrying(|| self.download(&record, &account, access.unwrap_or(&requester.access))).await?;
             crate::resource::Version { size: Some(record.size), ..record.version.clone() }
                 .check_pin(&declaration.pin)?;
@@ -285,7 +314,7 @@ impl Cache {
         }
         // An empty file is never fetched, so this is its only check.
         if let Some(expected) = record.sha256.as_ref().filter(|_| record.size == 0) {
-            check_digest(expected, &hex::encode(sha2::Sha256::digest([])))?;
+            check_digest(expected, &text::sha256(std::io::empty())?)?;
         }
         draft.0 = None;
         let resource = Arc::new(Resource::new(record, account));
@@ -312,6 +341,7 @@ impl Cache {
         let raw = Extents::load(disk.resource_file(&record.id, "raw"), disk.epoch);
         let (file, generation) = raw.open_empty()?;
         let job = Job::Download { url: record.url.clone(), version: record.version.clone() };
+        let _connection = self.fetcher.connection(&record.url).await;
         let mut call = self.fetcher.workers.start(access, job, vec![file.try_clone()?])?;
         let mut reservation = Reservation::empty(account.clone() as Arc<dyn Sponsor>);
         let whole = loop {
@@ -331,6 +361,19 @@ impl Cache {
         }
         raw.adopt(generation, whole).map(|()| size)
     }
+}
+
+fn not_public(reason: &str) -> Fault {
+    Cause::Refused
+        .fault(format!("it cannot be public: {reason}"))
+        .hint("Leave the visibility unstated to keep it private")
+}
+
+/// Hadoop records the size of a directory's own inode, and makes up a time for one on S3.
+fn directory_pin(declaration: &Declaration) -> Pin {
+    let Declaration { pin, from_hadoop, uri, .. } = declaration;
+    let mtime_ms = pin.mtime_ms.filter(|_| !(*from_hadoop && uri.url.scheme().starts_with("s3")));
+    Pin { size: pin.size.filter(|_| !from_hadoop), mtime_ms, ..pin.clone() }
 }
 
 /// Deletes the files of a resource whose creation fails or is abandoned.

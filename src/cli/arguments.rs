@@ -29,11 +29,14 @@ pub enum Command {
     Run(RunArguments),
     /// Pin the present versions and visibility of resources, as JSON
     Manifest {
-        #[command(flatten)]
-        resources: Resources,
         /// Also read each file and record its SHA-256
         #[arg(long)]
         checksum: bool,
+        /// First copy local files into this private directory, which other nodes can reach
+        #[arg(long, value_name = "URI")]
+        stage: Option<String>,
+        #[command(flatten)]
+        resources: Resources,
     },
     /// Manage working directories, for schedulers and warm workers
     #[command(subcommand)]

@@ -8,6 +8,7 @@ mod output;
 mod report;
 mod resources;
 mod run;
+mod stage;
 mod terminal;
 
 use std::process::ExitCode;
@@ -45,7 +46,9 @@ fn dispatch(Arguments { mount, command }: Arguments) -> Result<ExitCode> {
     let client = || node::client(mount.as_deref());
     match command {
         Command::Run(arguments) => return run::run(&client()?, arguments, mount.is_some()).map(ExitCode::from),
-        Command::Manifest { resources, checksum } => resources::manifest(&client()?, &resources, checksum),
+        Command::Manifest { resources, checksum, stage } => {
+            resources::manifest(&client()?, &resources, checksum, stage.as_deref())
+        }
         Command::Prefetch { resources, owner } => resources::prefetch(&client()?, &resources, &owner),
         Command::Container(command) => match command {
             ContainerCommand::Create { id, resources, owner, link_into } => {

@@ -1,7 +1,7 @@
 //! From resource options to a job, and the two commands that need only that.
 
 use super::arguments::{Owner, Resources};
-use super::terminal;
+use super::{stage, terminal};
 use crate::container::Job;
 use crate::control::{self, Client, Request, ResourceView};
 use crate::error::{During, Fault, Result};
@@ -39,6 +39,7 @@ impl Resources {
             // A job that says `private` is never made public from outside.
             let stated = declaration.visibility.filter(|_| self.visibility == Some(Visibility::Public));
             declaration.visibility = stated.or(self.visibility).or(declaration.visibility);
+            properties.qualify(&mut declaration.uri)?;
             declaration.check()?;
         }
         let job = Job {
@@ -57,15 +58,18 @@ impl Resources {
     }
 }
 
-pub fn manifest(client: &Client, resources: &Resources, checksum: bool) -> Result<()> {
-    let (job, owner) = resources.required_job(&Owner::default())?;
-    let request = Request::Pin { job, owner, checksum };
-    let pinned: Vec<Declaration> = client.ask(&request)?;
-    let local: Vec<_> = pinned.iter().filter(|declaration| declaration.uri.bare).collect();
+pub fn manifest(client: &Client, resources: &Resources, checksum: bool, staging: Option<&str>) -> Result<()> {
+    let (mut job, owner) = resources.required_job(&Owner::default())?;
+    if let Some(staging) = staging {
+        job = stage::stage(client, job, &owner, staging, checksum)?;
+    }
+    let pinned: Vec<Declaration> = client.ask(&Request::Pin { job, owner, checksum })?;
+    let local: Vec<_> =
+        pinned.iter().filter(|declaration| staging.is_none() && declaration.uri.url.scheme() == "file").collect();
     if let Some(first) = local.first() {
         let others = if local.len() > 1 { format!(" (and {} more)", local.len() - 1) } else { String::new() };
         terminal::warning(&format!(
-            "`{}`{others} is local: other nodes need the same file at the same path",
+            "`{}`{others} is local: other nodes need the same file there, unless `--stage` copies it",
             first.uri
         ));
     }

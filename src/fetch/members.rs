@@ -84,7 +84,8 @@ impl Unpacked {
         }
         let (pack, generation) = self.pack.open_to_fill(tree.pack_size)?;
         let job = Job::Extract { members: members.clone() };
-        let Outcome::Extracted(results) = blob.fetcher.workers.run(&blob.any_access()?, job, vec![raw, pack]).await?
+        let Outcome::Extracted(results) =
+            blob.fetcher.workers.run(&blob.sponsor.any_access(), job, vec![raw, pack]).await?
         else {
             return Err(Call::unexpected());
         };

@@ -16,7 +16,8 @@ mod unpacked;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use url::Url;
 
 pub use blob::{Blob, Origin};
 pub use directory::Listing;
@@ -25,8 +26,9 @@ pub use journal::Epoch;
 pub use retry::retrying;
 pub use unpacked::Unpacked;
 
+use crate::config::Config;
 use crate::error::Result;
-use crate::worker::{Access, Workers};
+use crate::worker::{Access, Job, Outcome, Workers};
 
 /// Parallel transfers on the whole node, beyond the one that each resource may always have.
 const SHARED_LANES: usize = 64;
@@ -35,11 +37,32 @@ const SHARED_LANES: usize = 64;
 pub struct Fetcher {
     pub workers: Workers,
     lanes: Arc<Semaphore>,
+    /// Present if the config caps them.
+    connections: Option<Semaphore>,
 }
 
 impl Fetcher {
-    pub fn new(workers: Workers) -> Self {
-        Self { workers, lanes: Arc::new(Semaphore::new(SHARED_LANES)) }
+    pub fn new(config: &Config) -> Self {
+        let cap = config.max_connections.map(|cap| cap.get().min(Semaphore::MAX_PERMITS));
+        // Lanes that only queued for a connection would get ahead of a waiting reader.
+        let lanes = Arc::new(Semaphore::new(cap.map_or(SHARED_LANES, |cap| SHARED_LANES.min(cap - 1))));
+        Self { workers: Workers::new(config), lanes, connections: cap.map(Semaphore::new) }
+    }
+
+    /// Waits until `url` may be contacted.
+    pub async fn connection(&self, url: &Url) -> Option<SemaphorePermit<'_>> {
+        self.connections.as_ref().filter(|_| url.scheme() != "file")?.acquire().await.ok()
+    }
+
+    /// Runs a job that contacts its source and writes nothing.
+    pub async fn ask_source(&self, access: &Access, job: Job) -> Result<Outcome> {
+        let _connection = match &job {
+            Job::Probe { url } | Job::Children { url } | Job::Confirm { url, .. } | Job::Checksum { url, .. } => {
+                self.connection(url).await
+            }
+            _ => None,
+        };
+        self.workers.run(access, job, Vec::new()).await
     }
 }
 
@@ -48,6 +71,8 @@ impl Fetcher {
 pub trait Sponsor: Send + Sync {
     /// Ways to read the source, the most promising first.
     fn accesses(&self) -> Vec<Access>;
+    /// For work on what is already cached.
+    fn any_access(&self) -> Access;
     fn is_held(&self) -> bool;
     /// Whether some holder wants the whole resource.
     fn wants_all(&self) -> bool;

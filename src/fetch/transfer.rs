@@ -16,7 +16,7 @@ const SETTLE_BYTES: u64 = 16 << 20;
 impl Blob {
     /// Tries each holder's credentials until one is not refused.
     async fn as_some_holder<T, F: Future<Output = Result<T>>>(&self, step: impl Fn(Access) -> F) -> Result<T> {
-        let mut result = Err(Fault::other("nobody holds the resource"));
+        let mut result = Err(Fault::other("it is not all cached, and no container holds it"));
         for access in self.sponsor.accesses() {
             result = step(access).await;
             if !result.as_ref().is_err_and(|fault| fault.cause == Cause::Refused) {
@@ -24,10 +24,6 @@ impl Blob {
             }
         }
         result
-    }
-
-    pub(super) fn any_access(&self) -> Result<Access> {
-        self.sponsor.accesses().into_iter().next().ok_or_else(|| Fault::other("nobody holds the resource"))
     }
 
     fn missing(&self, range: &Range<u64>) -> Vec<Range<u64>> {
@@ -56,6 +52,7 @@ impl Blob {
     }
 
     async fn attempt(self: &Arc<Self>, access: Access, range: &Range<u64>, stream: bool) -> Result<bool> {
+        let _connection = self.fetcher.connection(&self.origin.url).await;
         let (file, generation) = self.extents.open_to_fill(self.origin.size)?;
         let gaps = self.missing(range);
         let mut reservation = Reservation::empty(self.sponsor.clone());
@@ -104,7 +101,7 @@ impl Blob {
         }
         let ask = |access: Access| async move {
             let job = Job::Confirm { url: self.origin.url.clone(), version: self.origin.version.clone() };
-            self.fetcher.workers.run(&access, job, Vec::new()).await.map(drop)
+            self.fetcher.ask_source(&access, job).await.map(drop)
         };
         retrying(|| self.as_some_holder(ask)).await
     }
@@ -133,7 +130,7 @@ impl Blob {
         retrying(|| async {
             let Some(file) = self.extents.open_to_read(&self.everything(), Level::Written)? else { return Ok(None) };
             let job = Job::Digest { size: self.origin.size };
-            match self.fetcher.workers.run(&self.any_access()?, job, vec![file]).await? {
+            match self.fetcher.workers.run(&self.sponsor.any_access(), job, vec![file]).await? {
                 Outcome::Digest(digest) => Ok(Some(digest)),
                 _ => Err(Call::unexpected()),
             }

@@ -178,7 +178,7 @@ impl Unpacked {
         let ((pack, pack_generation), (table, table_generation)) = (self.pack.open_empty()?, self.table.open_empty()?);
         let job = Job::Unpack { size, name: self.name.clone(), pattern: self.pattern.clone() };
         let files = vec![raw, pack, table.try_clone()?];
-        let mut call = blob.fetcher.workers.start(&blob.any_access()?, job, files)?;
+        let mut call = blob.fetcher.workers.start(&blob.sponsor.any_access(), job, files)?;
         let (mut reservation, mut consumed) = (Reservation::empty(blob.sponsor.clone()), rangemap::RangeSet::new());
         let outcome = loop {
             match call.next().await {
@@ -230,6 +230,7 @@ impl Unpacked {
     ) -> Result<u64> {
         let range = match question {
             Question::Reserve(bytes) => return reservation.renew(bytes).await.map(|()| bytes),
+            Question::Pace(_) => return Err(Call::unexpected()),
             Question::Need(range) => self.blob.want(range.clone(), Level::Written).await.map(|()| range)?,
             Question::NeedFrom(offset) => offset..self.blob.want_from(offset).await?,
         };

@@ -12,12 +12,12 @@ use fuser::Notifier;
 
 use super::link::{Handover, Notice, Supervisor};
 use super::{Settings, start_logging, stop_signals};
-use crate::cache::{Cache, Disk, Observer, Resource};
+use crate::cache::{Cache, Disk, Observer, Readers, Resource};
 use crate::container::Containers;
 use crate::control::Service;
 use crate::error::{Fault, Result};
 use crate::fs::{self, Area, Opens, Resources, session};
-use crate::worker::{Access, Identity, credential_environment};
+use crate::worker::{Identity, credential_environment};
 use crate::{users, wire};
 
 /// Long enough that a task's start is over before its resources are flushed.
@@ -85,7 +85,7 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
     let service_uids = config.service_users.iter().map(|name| Ok(users::find(name)?.uid)).collect::<Result<_>>()?;
     let disks: Vec<Disk> =
         config.cache_dirs.iter().filter_map(|path| Disk::open(path, config).ok()).filter(Disk::check).collect();
-    let cache = Cache::load(config.clone(), disks, shared.then(|| fetch_user(&settings)).transpose()?)?;
+    let cache = Cache::load(config.clone(), disks, readers(&settings)?)?;
     if successor {
         cache.resources().iter().for_each(|it| it.kernel_references.store(UNCOUNTED_REFERENCES, Ordering::Relaxed));
     }
@@ -130,7 +130,12 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
     Ok(service)
 }
 
-fn fetch_user(settings: &Settings) -> Result<Access> {
+fn readers(settings: &Settings) -> Result<Readers> {
+    let mut environment = credential_environment();
+    if !settings.is_shared() {
+        let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        return Ok(Readers { anonymous: None, trusted: Identity::new(uid, gid, Vec::new(), environment).into() });
+    }
     let account = match &settings.config.fetch_user {
         Some(name) => users::find(name)?,
         None => users::find("sidefs").or_else(|_| users::find("nobody"))?,
@@ -138,13 +143,14 @@ fn fetch_user(settings: &Settings) -> Result<Access> {
     if account.uid == 0 {
         return Err(Fault::other("`fetch_user` must not be root"));
     }
+    environment.insert("HOME".to_owned(), account.home.to_string_lossy().into_owned());
+    let trusted = Identity::new(account.uid, account.gid, account.groups, environment.clone()).into();
     // What the node's own login can read is not thereby public.
-    let mut environment = credential_environment();
-    let secret = ["HOME", "NETRC", "HADOOP_TOKEN_FILE_LOCATION", "HADOOP_USER_NAME"];
-    environment.retain(|name, _| !secret.contains(&name.as_str()));
-    let mut identity = Identity::new(account.uid, account.gid, Vec::new(), environment);
-    identity.anonymous = true;
-    Ok(identity.into())
+    let logins = ["HOME", "NETRC", "HADOOP_TOKEN_FILE_LOCATION", "HADOOP_USER_NAME"];
+    environment.retain(|name, _| !logins.contains(&name.as_str()));
+    let mut anonymous = Identity::new(account.uid, account.gid, Vec::new(), environment);
+    anonymous.anonymous = true;
+    Ok(Readers { anonymous: Some(anonymous.into()), trusted })
 }
 
 fn start_upkeep(service: &Arc<Service>, settings: &Settings) -> Result<()> {

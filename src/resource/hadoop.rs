@@ -37,6 +37,13 @@ impl Properties {
         Ok(properties)
     }
 
+    pub fn from_pairs(pairs: &BTreeMap<String, String>) -> Self {
+        Self {
+            values: pairs.iter().map(|(name, value)| (name.clone(), vec![value.clone()])).collect(),
+            warnings: Vec::new(),
+        }
+    }
+
     /// The properties that bear on reaching a source.
     pub fn source_settings(&self) -> BTreeMap<String, String> {
         let wanted = |name: &&String| {
@@ -107,7 +114,7 @@ impl Properties {
                 let replacement = match (name.strip_prefix("env."), self.values.get(name)) {
                     (_, Some(values)) => values.last()?.trim().to_owned(),
                     (Some(variable), _) => std::env::var(variable).ok()?,
-                    _ => std::env::var("USER").ok().filter(|_| name == "user.name")?,
+                    _ => (name == "user.name").then(user_name)?,
                 };
                 Some((start..start + name.len() + 3, replacement))
             });
@@ -150,11 +157,39 @@ impl Properties {
         items.iter().map(|item| parse_value(name, item).map(Some)).collect()
     }
 
+    /// `None` for the local one.
+    fn default_fs(&self) -> Result<Option<String>> {
+        let root = match self.last("fs.defaultFS")? {
+            None => Self::from_site_files()?.last("fs.defaultFS")?,
+            root => root,
+        };
+        Ok(root.filter(|root| !root.starts_with("file:")))
+    }
+
+    /// Gives `hdfs:///path` the default file system's host, so that it means the same on every node.
+    pub fn qualify(&self, uri: &mut Uri) -> Result<()> {
+        if !uri.url.scheme().ends_with("hdfs") || uri.url.host_str().is_some_and(|host| !host.is_empty()) {
+            return Ok(());
+        }
+        let root = self.default_fs()?.and_then(|root| url::Url::parse(&root).ok());
+        let Some(mut qualified) = root.filter(|root| root.scheme() == uri.url.scheme()) else {
+            return Err(Fault::other(format!(
+                "`{uri}` names no host, and `fs.defaultFS` is no `{}` URI",
+                uri.url.scheme()
+            ))
+            .hint("Set `HADOOP_CONF_DIR`, or write the name node into the URI"));
+        };
+        qualified.set_path(uri.url.path());
+        uri.url = qualified;
+        Ok(())
+    }
+
     /// A path without a scheme is on the default file system.
     fn on_default_fs(&self, item: &str, kind: Kind, base: &Path) -> Result<Declaration> {
-        match self.last("fs.defaultFS")?.filter(|root| !root.starts_with("file:")) {
-            Some(root) if !Uri::has_scheme(item) && !item.is_empty() => {
-                let home = if item.starts_with('/') { String::new() } else { self.expand("/user/${user.name}/")? };
+        let root = if Uri::has_scheme(item) || item.is_empty() { None } else { self.default_fs()? };
+        match root {
+            Some(root) => {
+                let home = if item.starts_with('/') { String::new() } else { format!("/user/{}/", user_name()) };
                 Declaration::parse(&format!("{}{home}{item}", root.trim_end_matches('/')), kind, base)
             }
             _ => Declaration::parse(item, kind, base),
@@ -229,6 +264,10 @@ impl Properties {
         let name = "mapreduce.job.user.classpath.first";
         self.last(name)?.map_or(Ok(false), |value| parse_value(name, &value))
     }
+}
+
+fn user_name() -> String {
+    std::env::var("HADOOP_USER_NAME").unwrap_or_else(|_| crate::users::name_of(rustix::process::geteuid().as_raw()))
 }
 
 fn parse_value<T: FromStr>(name: &str, value: &str) -> Result<T> {

@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use reqwest::{Client, Method, Response, StatusCode, header};
 use url::Url;
 
-use super::{Body, Probe, Source};
-use crate::error::{Cause, Fault, Result};
+use super::{Body, Probe, Settings, Source};
+use crate::error::{Cause, During, Fault, Result};
 use crate::resource::{Version, decode_path};
 
 const MAX_REDIRECTS: usize = 10;
@@ -50,6 +50,7 @@ impl Clients {
 pub struct Http {
     url: Url,
     clients: Arc<Clients>,
+    settings: Arc<Settings>,
     /// Where the redirects last ended, so that each range does not pay for them again.
     target: Mutex<Option<Url>>,
     refuses_head: AtomicBool,
@@ -57,8 +58,8 @@ pub struct Http {
 }
 
 impl Http {
-    pub fn new(url: Url, clients: Arc<Clients>) -> Self {
-        Self { url, clients, target: Mutex::default(), refuses_head: false.into(), needs_netrc: false.into() }
+    pub fn new(url: Url, clients: Arc<Clients>, settings: Arc<Settings>) -> Self {
+        Self { url, clients, settings, target: Mutex::default(), refuses_head: false.into(), needs_netrc: false.into() }
     }
 
     async fn request(&self, method: Method, range: Option<&Range<u64>>, check: bool) -> Result<Response> {
@@ -92,6 +93,7 @@ impl Http {
                 let (from, to) = (url.scheme(), next.scheme());
                 return Err(Fault::other(format!("the server redirects from `{from}` to `{to}`, which is not safe")));
             }
+            self.settings.policy.check(&next).during(|| "the server redirects")?;
             url = next;
         }
         Err(Fault::other(format!("the server redirected more than {MAX_REDIRECTS} times")))

@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use tokio::task::spawn_blocking;
 use url::Url;
 
-use super::{Body, Children, Listed, ListedKind, MAX_LISTED, Probe, Source};
+use super::{Body, Children, Listed, ListedKind, MAX_LISTED, Probe, Settings, Source};
 use crate::error::{Cause, Fault, Result};
 use crate::resource::{Version, encode_name};
 use crate::text;
@@ -27,14 +27,15 @@ const CHUNK_BYTES: u64 = 512 << 10;
 pub struct Local {
     path: PathBuf,
     root: Option<Arc<OwnedFd>>,
+    settings: Arc<Settings>,
 }
 
 impl Local {
-    pub fn new(url: &Url, root: Option<Arc<OwnedFd>>) -> Result<Self> {
+    pub fn new(url: &Url, root: Option<Arc<OwnedFd>>, settings: Arc<Settings>) -> Result<Self> {
         let path = url.to_file_path().map_err(|()| {
             Fault::other("a `file:` URI cannot name a host").hint("Write three slashes, as in `file:///data/a.txt`")
         })?;
-        Ok(Self { path, root })
+        Ok(Self { path, root, settings })
     }
 
     fn open(&self, path: &Path, flags: OFlags) -> Result<(File, Metadata)> {
@@ -54,7 +55,13 @@ impl Local {
         if !metadata.is_file() && !metadata.is_dir() {
             return Err(Fault::other(format!("`{}` is neither a regular file nor a directory", path.display())));
         }
-        self.open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)
+        let (file, metadata) = self.open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;
+        if self.settings.policy.allowed_prefixes.is_some() {
+            // A symlink is a redirect too.
+            let real = Url::from_file_path(real_path(&file)?).map_err(|()| Fault::other("the source has no path"))?;
+            self.settings.policy.check(&real)?;
+        }
+        Ok((file, metadata))
     }
 
     fn fault(&self, path: &Path, error: io::Error) -> Fault {
@@ -90,7 +97,7 @@ impl Local {
 
     /// The first directory on the way to `path` that not everyone may enter, also behind symlinks.
     fn closed_ancestor(&self, path: &Path, file: &File) -> Option<String> {
-        let real = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
+        let Ok(real) = real_path(file) else { return Some("its real path is unknown".to_owned()) };
         let mut ancestors: Vec<&Path> = path.ancestors().skip(1).chain(real.ancestors().skip(1)).collect();
         ancestors.sort();
         ancestors.dedup();
@@ -99,6 +106,10 @@ impl Local {
             Err(fault) => Some(fault.message),
         })
     }
+}
+
+fn real_path(file: &File) -> io::Result<PathBuf> {
+    std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
 /// Why not everyone has the rights `needed`, given as the mode bits of others.
@@ -230,6 +241,15 @@ impl Source for Local {
 
     async fn confirm(&self, version: &Version) -> Result<()> {
         self.read(version, Some(0..0)).await.map(drop)
+    }
+
+    async fn upload(&self, local: &Path) -> Result<()> {
+        let directory = self.path.parent().unwrap_or(&self.path);
+        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+        let mut copy = tempfile::NamedTempFile::new_in(directory)?;
+        io::copy(&mut fs_err::File::open(local)?.into_file(), copy.as_file_mut())?;
+        copy.as_file().sync_all()?;
+        Ok(copy.persist(&self.path).map(drop).map_err(io::Error::from)?)
     }
 
     async fn children(&self) -> Result<Children> {

@@ -115,14 +115,15 @@ impl Sources {
 
     /// `root` is the requester's root directory, where that is not the node's.
     pub fn open(&self, url: &Url, root: Option<Arc<OwnedFd>>) -> Result<Arc<dyn Source>> {
+        self.settings.policy.check(url)?;
         match url.scheme() {
-            "file" => Ok(Arc::new(local::Local::new(url, root)?)),
+            "file" => Ok(Arc::new(local::Local::new(url, root, self.settings.clone())?)),
             "http" | "https" => {
                 let mut web = self.web.lock();
                 if web.len() >= MAX_REMEMBERED_URLS {
                     web.clear();
                 }
-                let new = || Arc::new(http::Http::new(url.clone(), self.clients.clone()));
+                let new = || Arc::new(http::Http::new(url.clone(), self.clients.clone(), self.settings.clone()));
                 Ok(web.entry(url.clone()).or_insert_with(new).clone())
             }
             "s3" | "s3a" | "s3n" => self.buckets.open(url, &self.settings),

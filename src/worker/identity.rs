@@ -27,7 +27,9 @@ const VARIABLES: [&str; 19] = [
     "no_proxy",
     "NO_PROXY",
 ];
-const PATH_VARIABLES: [&str; 8] = [
+const PATH_VARIABLES: [&str; 10] = [
+    "AWS_CA_BUNDLE",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
     "NETRC",
     "SSL_CERT_FILE",
     "HADOOP_CONF_DIR",

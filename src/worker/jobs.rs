@@ -1,14 +1,13 @@
 //! What each job does inside a worker.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::Read;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use sha2::{Digest, Sha256};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::task::spawn_blocking;
@@ -18,6 +17,7 @@ use super::transfer::{RESERVE_STEP, Transfer};
 use super::{Call, Job, Outcome, Piece, Question};
 use crate::archive::{self, Input, zip};
 use crate::error::Result;
+use crate::text;
 
 /// Bounds memory. Extraction never waits for a source, so nobody is held up by a slow one.
 static EXTRACTIONS: Semaphore = Semaphore::const_new(16);
@@ -33,7 +33,7 @@ pub async fn run(
     match job {
         Job::Digest { size } => {
             let [raw] = exactly(files)?;
-            spawn_blocking(move || digest(&raw, size)).await?
+            spawn_blocking(move || Ok(Outcome::Digest(text::sha256(raw.take(size))?))).await?
         }
         Job::Unpack { size, name, pattern } => {
             let [raw, pack, table] = exactly(files)?;
@@ -60,8 +60,14 @@ pub async fn run(
 
 async fn read_source(job: Job, files: Vec<File>, transfer: Transfer<'_>) -> Result<Outcome> {
     match job {
-        Job::Probe { url } => Ok(Outcome::Probed(Box::new(transfer.probe(&url).await?))),
-        Job::Children { url } => Ok(Outcome::Children(transfer.timed(transfer.open(&url)?.children()).await?)),
+        Job::Probe { url } => {
+            let source = transfer.open(&url)?;
+            let (location, probe) =
+                (transfer.timed(source.location()).await?, transfer.listing(&url, source.probe()).await?);
+            Ok(Outcome::Probed(Box::new(probe), location))
+        }
+        Job::Locate { url } => Ok(Outcome::Located(transfer.timed(transfer.open(&url)?.location()).await?)),
+        Job::Children { url } => Ok(Outcome::Children(transfer.listing(&url, transfer.open(&url)?.children()).await?)),
         Job::Look { path } => Ok(spawn_blocking(move || path.metadata()).await?.map(|_| Outcome::Done)?),
         Job::Confirm { url, version } => transfer.confirm(&url, &version).await.map(|()| Outcome::Done),
         Job::Checksum { url, version } => transfer.checksum(&url, &version).await.map(Outcome::Digest),
@@ -79,16 +85,6 @@ async fn read_source(job: Job, files: Vec<File>, transfer: Transfer<'_>) -> Resu
 
 fn exactly<const N: usize>(files: Vec<File>) -> Result<[File; N]> {
     files.try_into().map_err(|_| crate::error::Fault::other("the worker has run out of file descriptors"))
-}
-
-fn digest(file: &File, size: u64) -> Result<Outcome> {
-    let (mut reader, mut hasher) = (BufReader::with_capacity(256 << 10, file.take(size)), Sha256::new());
-    while let chunk @ [_, ..] = reader.fill_buf()? {
-        let length = chunk.len();
-        hasher.update(chunk);
-        reader.consume(length);
-    }
-    Ok(Outcome::Digest(hex::encode(hasher.finalize())))
 }
 
 struct Arriving {

@@ -12,16 +12,16 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::protocol::{FromWorker, HEARTBEAT, Hello, ToWorker};
-use super::{Access, Event, Identity, Job, Outcome};
+use super::{Access, Event, Identity, Job, Outcome, Question};
+use crate::config::Config;
 use crate::error::{Cause, During, Fault, Result};
-use crate::source::Policy;
 use crate::{sys, wire};
 
 const IDLE_LIFETIME: Duration = Duration::from_secs(60);
 
 pub struct Workers {
-    timeout: Duration,
-    policy: Policy,
+    config: Config,
+    pace: Option<Arc<Pace>>,
     running: Mutex<HashMap<Arc<Identity>, Arc<Worker>>>,
 }
 
@@ -38,16 +38,36 @@ struct Calls {
     alive: bool,
 }
 
+/// The node's bandwidth, shared in order of asking.
+struct Pace {
+    bytes_per_second: u64,
+    free: Mutex<Instant>,
+}
+
+impl Pace {
+    /// When `bytes` more will have had their share.
+    fn book(&self, bytes: u64) -> Instant {
+        let mut free = self.free.lock();
+        *free = Instant::now().max(*free)
+            + Duration::from_secs_f64(bytes.min(u32::MAX.into()) as f64 / self.bytes_per_second as f64);
+        *free
+    }
+}
+
 /// One running job. Dropping it cancels the job.
 pub struct Call {
     id: u64,
     worker: Arc<Worker>,
     events: UnboundedReceiver<Event>,
+    pace: Option<Arc<Pace>>,
 }
 
 impl Workers {
-    pub fn new(timeout: Duration, policy: Policy) -> Self {
-        Self { timeout, policy, running: Mutex::default() }
+    pub fn new(config: &Config) -> Self {
+        let pace = config
+            .max_bandwidth
+            .map(|rate| Arc::new(Pace { bytes_per_second: rate.0, free: Mutex::new(Instant::now()) }));
+        Self { config: config.clone(), pace, running: Mutex::default() }
     }
 
     pub fn start(&self, access: &Access, job: Job, files: Vec<File>) -> Result<Call> {
@@ -65,7 +85,7 @@ impl Workers {
             id
         };
         let _ = worker.outbox.send((ToWorker::Start { id, job, has_root: access.root.is_some() }, descriptors));
-        Ok(Call { id, worker, events })
+        Ok(Call { id, worker, events, pace: self.pace.clone() })
     }
 
     /// Runs a job that reports nothing but its outcome.
@@ -81,8 +101,7 @@ impl Workers {
         if let Some(worker) = running.get(identity).filter(|worker| worker.calls.lock().alive) {
             return Ok(worker.clone());
         }
-        let worker =
-            Arc::new(Worker::spawn(identity, self.timeout, self.policy.clone()).during(|| "cannot start a worker")?);
+        let worker = Arc::new(Worker::spawn(identity, &self.config).during(|| "cannot start a worker")?);
         running.insert(identity.clone(), worker.clone());
         Ok(worker)
     }
@@ -96,10 +115,12 @@ impl Workers {
 }
 
 impl Worker {
-    fn spawn(identity: &Identity, timeout: Duration, policy: Policy) -> Result<Self> {
+    fn spawn(identity: &Identity, config: &Config) -> Result<Self> {
+        let (timeout, policy) = (config.timeout, config.policy());
+        let (paced, sequential) = (config.max_bandwidth.is_some(), config.max_connections.is_some());
         let (link, theirs) = UnixStream::pair()?;
         let Identity { uid, gid, groups, properties, anonymous, .. } = identity.clone();
-        let hello = Hello { uid, gid, groups, timeout, properties, anonymous, policy };
+        let hello = Hello { uid, gid, groups, timeout, properties, anonymous, policy, paced, sequential };
         // A user can stop their own worker; that must not leave readers waiting for ever.
         link.set_read_timeout(Some(timeout + 3 * HEARTBEAT))?;
         let (reading, (outbox, queue)) = (link.try_clone()?, mpsc::channel::<(ToWorker, Vec<OwnedFd>)>());
@@ -140,7 +161,16 @@ fn dispatch(link: &UnixStream, mut child: Child, calls: &Mutex<Calls>) {
 
 impl Call {
     pub async fn next(&mut self) -> Event {
-        self.events.recv().await.unwrap_or_else(|| Event::Done(Err(Cause::Passing.fault("the worker process ended"))))
+        loop {
+            match (self.events.recv().await, &self.pace) {
+                (Some(Event::Ask(Question::Pace(bytes))), Some(pace)) => {
+                    tokio::time::sleep_until(pace.book(bytes).into()).await;
+                    self.answer(Ok(bytes));
+                }
+                (Some(event), _) => return event,
+                (None, _) => return Event::Done(Err(Cause::Passing.fault("the worker process ended"))),
+            }
+        }
     }
 
     pub fn answer(&self, answer: Result<u64>) {

@@ -20,6 +20,8 @@ pub struct Shared {
     running: Mutex<HashMap<u64, Controls>>,
     pub sources: Sources,
     pub timeout: Duration,
+    pub paced: bool,
+    pub sequential: bool,
 }
 
 /// Dropping these cancels the job.
@@ -65,10 +67,10 @@ pub fn serve() -> Result<()> {
     let link = wire::parent_link()?;
     let (hello, _): (Hello, _) = wire::receive(&link)?;
     let dropped = drop_privileges(&hello).during(|| format!("cannot act as user {}", hello.uid));
-    let Hello { uid, properties, anonymous, policy, timeout, .. } = hello;
+    let Hello { uid, properties, anonymous, policy, timeout, paced, sequential, .. } = hello;
     let sources = Sources::new(Settings { properties, policy, user: users::name_of(uid), anonymous });
     let running = Mutex::default();
-    let shared = Arc::new(Shared { link: Mutex::new(link.try_clone()?), running, sources, timeout });
+    let shared = Arc::new(Shared { link: Mutex::new(link.try_clone()?), running, sources, timeout, paced, sequential });
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let beating = shared.clone();
     std::thread::spawn(move || {

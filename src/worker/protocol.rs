@@ -22,6 +22,10 @@ pub struct Hello {
     pub properties: std::collections::BTreeMap<String, String>,
     pub anonymous: bool,
     pub policy: Policy,
+    /// Ask before taking bytes from a remote source.
+    pub paced: bool,
+    /// Keep to one request for each job.
+    pub sequential: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,6 +62,10 @@ pub enum Job {
     Confirm {
         url: Url,
         version: Version,
+    },
+    /// See [`crate::source::Source::location`].
+    Locate {
+        url: Url,
     },
     /// Looks a path up, and nothing more.
     Look {
@@ -127,12 +135,16 @@ pub enum Question {
     NeedFrom(u64),
     /// Room for this many more bytes.
     Reserve(u64),
+    /// Answered when the node's bandwidth allows this many more bytes.
+    Pace(u64),
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Outcome {
     Done,
-    Probed(Box<Probe>),
+    /// With the source's location.
+    Probed(Box<Probe>, String),
+    Located(String),
     Children(Children),
     Digest(String),
     /// The whole of the file that the job was to fill: the raw file, or the table.

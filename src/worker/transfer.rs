@@ -16,14 +16,14 @@ use super::process::Reporter;
 use super::{Event, Outcome, Part, Piece, Question};
 use crate::error::{Cause, Result};
 use crate::resource::Version;
-use crate::source::{Body, Probe, Source};
+use crate::source::{Body, Source};
 
 pub const RESERVE_STEP: u64 = 32 << 20;
 const REPORT_BYTES: u64 = 512 << 10;
 const REPORT_DELAY: Duration = Duration::from_millis(5);
 const PARALLEL_PARTS: usize = 8;
 /// Listing a large directory is work, not silence.
-const LISTING_PATIENCE: u32 = 15;
+const LISTING_PATIENCE: u32 = 6;
 
 pub struct Transfer<'a> {
     pub reporter: &'a Reporter,
@@ -39,9 +39,10 @@ impl Transfer<'_> {
         within(self.reporter.shared.timeout, step).await
     }
 
-    pub async fn probe(&self, url: &Url) -> Result<Probe> {
+    /// For a step that may have to list a directory.
+    pub async fn listing<T>(&self, url: &Url, step: impl Future<Output = Result<T>>) -> Result<T> {
         let patience = if url.scheme().starts_with("http") { 1 } else { LISTING_PATIENCE };
-        within(self.reporter.shared.timeout * patience, self.open(url)?.probe()).await
+        within(self.reporter.shared.timeout * patience, step).await
     }
 
     pub async fn confirm(&self, url: &Url, version: &Version) -> Result<()> {
@@ -53,9 +54,17 @@ impl Transfer<'_> {
         self.timed(body.chunks.try_next()).await
     }
 
+    async fn pace(&self, url: &Url, chunk: &Bytes) -> Result<()> {
+        if self.reporter.shared.paced && url.scheme() != "file" {
+            self.reporter.ask(Question::Pace(chunk.len() as u64)).await?;
+        }
+        Ok(())
+    }
+
     pub async fn checksum(&self, url: &Url, version: &Version) -> Result<String> {
         let (mut body, mut hasher) = (self.timed(self.open(url)?.read(version, None)).await?, Sha256::new());
         while let Some(chunk) = self.next_chunk(&mut body).await? {
+            self.pace(url, &chunk).await?;
             hasher.update(&chunk);
         }
         self.confirm(url, version).await?;
@@ -71,6 +80,7 @@ impl Transfer<'_> {
                 self.reporter.ask(Question::Reserve(more)).await?;
                 reserved += more;
             }
+            self.pace(url, &chunk).await?;
             raw.write_all_at(&chunk, size)?;
             crc.update(&chunk);
             size += chunk.len() as u64;
@@ -90,7 +100,8 @@ impl Transfer<'_> {
             writer.report();
             honoured
         });
-        let honoured = fetches.buffer_unordered(PARALLEL_PARTS).try_all(std::future::ready).await?;
+        let parallel = if self.reporter.shared.sequential { 1 } else { PARALLEL_PARTS };
+        let honoured = fetches.buffer_unordered(parallel).try_all(std::future::ready).await?;
         Ok(if honoured { Outcome::Done } else { Outcome::NoRanges })
     }
 
@@ -114,6 +125,7 @@ impl Transfer<'_> {
                 }
             };
             let chunk = chunk.ok_or_else(|| Cause::Passing.fault("the source ended the transfer early"))?;
+            self.pace(&part.url, &chunk).await?;
             let end = position + chunk.len() as u64;
             if part.version.size.is_some_and(|size| end > size) {
                 return Err(Cause::Changed.fault(format!("the source changed: it sent more than {}", part.version)));

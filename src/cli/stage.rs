@@ -1,0 +1,114 @@
+//! `manifest --stage`: copies of local files, named by their digests, where other nodes can reach them.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use url::Url;
+
+use crate::container::Job;
+use crate::control::{Client, Owner, Request};
+use crate::error::{Cause, During, Fault, Result};
+use crate::fetch::retrying;
+use crate::resource::hadoop::Properties;
+use crate::resource::{Declaration, Pin, Uri, Visibility, check_digest, child_url, encode_name, source_name};
+use crate::source::{Policy, Settings, Sources};
+use crate::{text, users};
+
+const PARALLEL_UPLOADS: usize = 8;
+
+struct Upload {
+    local: PathBuf,
+    digest: String,
+    target: Url,
+}
+
+/// The job with each local source replaced by its staged copy.
+pub fn stage(client: &Client, mut job: Job, owner: &Owner, directory: &str, checksum: bool) -> Result<Job> {
+    let (mut directory, _) = Uri::parse(directory, Path::new(".")).during(|| "In `--stage`")?;
+    Properties::from_pairs(&owner.properties).qualify(&mut directory)?;
+    let (mut declarations, mut uploads) = (Vec::new(), Vec::new());
+    for declaration in std::mem::take(&mut job.declarations) {
+        if declaration.uri.url.scheme() != "file" {
+            declarations.push(declaration);
+            continue;
+        }
+        // The node expands wildcards and checks the pins that the job came with.
+        let alone = vec![Declaration { visibility: Some(Visibility::Private), ..declaration.clone() }];
+        let request =
+            Request::Pin { job: Job { declarations: alone, ..Job::default() }, owner: owner.clone(), checksum: false };
+        for local in client.ask::<Vec<Declaration>>(&request)? {
+            let (url, digest) =
+                plan(&local.uri, &directory.url, &mut uploads).during(|| format!("Cannot stage `{}`", local.uri))?;
+            if let Some((expected, actual)) = local.pin.sha256.as_ref().zip(digest.as_ref()) {
+                check_digest(expected, actual).during(|| format!("Cannot stage `{}`", local.uri))?;
+            }
+            let pin = Pin { sha256: local.pin.sha256.or(digest.filter(|_| checksum)), ..Pin::default() };
+            let visibility = declaration.visibility.or(Some(Visibility::Private));
+            declarations.push(Declaration {
+                uri: Uri { url, bare: false },
+                pin,
+                visibility,
+                from_hadoop: false,
+                ..local
+            });
+        }
+    }
+    uploads.sort_by(|left, right| left.target.cmp(&right.target));
+    uploads.dedup_by(|left, right| left.target == right.target);
+
+    let (properties, user) = (owner.properties.clone(), users::name_of(rustix::process::geteuid().as_raw()));
+    let sources = Sources::new(Settings { properties, policy: Policy::default(), user, anonymous: false });
+    let send = async |upload: &Upload| {
+        let sent = retrying(|| upload.send(&sources)).await;
+        sent.during(|| format!("Cannot stage `{}` in `{directory}`", upload.local.display()))
+    };
+    let all = stream::iter(&uploads).map(send).buffer_unordered(PARALLEL_UPLOADS).try_collect::<()>();
+    tokio::runtime::Runtime::new()?.block_on(all)?;
+    Ok(Job { declarations, ..job })
+}
+
+/// Adds the uploads for one source. Returns the URL of its copy, and its digest if it is a file.
+fn plan(source: &Uri, directory: &Url, uploads: &mut Vec<Upload>) -> Result<(Url, Option<String>)> {
+    let root = source.local_path().ok_or_else(|| Fault::other("it is not a local path"))?;
+    let mut files = Vec::new();
+    for entry in walkdir::WalkDir::new(&root).follow_links(true).sort_by_file_name() {
+        let entry = entry.map_err(Fault::other)?;
+        if entry.file_type().is_file() {
+            let parts = entry.path().components().skip(root.components().count());
+            let relative: String = parts.map(|part| format!("/{}", encode_name(part.as_os_str().as_bytes()))).collect();
+            files.push((relative, text::sha256(fs_err::File::open(entry.path())?)?, entry.into_path()));
+        }
+    }
+    let own_digest = match files.as_slice() {
+        [] => return Err(Fault::other("it holds no files")),
+        [(relative, digest, _)] if relative.is_empty() => Some(digest.clone()),
+        _ => None,
+    };
+    let listing: String = files.iter().map(|(relative, digest, _)| format!("{digest} {relative}\n")).collect();
+    let digest = own_digest.clone().map_or_else(|| text::sha256(listing.as_bytes()), Ok)?;
+    let place = format!("{digest}/{}", encode_name(source_name(&source.url).unwrap_or(digest.clone()).as_bytes()));
+    for (relative, digest, local) in files {
+        uploads.push(Upload { local, digest, target: child_url(directory, &format!("{place}{relative}")) });
+    }
+    Ok((child_url(directory, &place), own_digest))
+}
+
+impl Upload {
+    async fn send(&self, sources: &Sources) -> Result<()> {
+        let target = sources.open(&self.target, None)?;
+        match target.probe().await {
+            Ok(probe) if probe.version.size == Some(fs_err::metadata(&self.local)?.len()) => return Ok(()),
+            // S3 refuses to say that a key is missing to those who may not list its bucket.
+            Err(fault) if !matches!(fault.cause, Cause::Missing | Cause::Refused) => return Err(fault),
+            _ => {}
+        }
+        // From a snapshot: an edit in mid-upload would leave other bytes under this digest for good.
+        let mut snapshot = tempfile::NamedTempFile::new()?;
+        std::io::copy(&mut fs_err::File::open(&self.local)?.into_file(), snapshot.as_file_mut())?;
+        if text::sha256(snapshot.reopen()?)? != self.digest {
+            return Err(Cause::Changed.fault("it changed while it was being staged"));
+        }
+        target.upload(snapshot.path()).await
+    }
+}
