@@ -1,5 +1,6 @@
 //! Where bytes come from: one trait, and a file for each protocol. Only workers run this code.
 
+mod hadoop;
 mod hdfs;
 mod http;
 mod local;
@@ -103,14 +104,15 @@ pub struct Sources {
     settings: Arc<Settings>,
     buckets: s3::Buckets,
     clusters: hdfs::Clusters,
+    web_clusters: webhdfs::Clusters,
     clients: Arc<http::Clients>,
     web: Mutex<HashMap<Url, Arc<http::Http>>>,
 }
 
 impl Sources {
     pub fn new(settings: Settings) -> Self {
-        let (buckets, clusters, clients, web) = Default::default();
-        Self { settings: Arc::new(settings), buckets, clusters, clients, web }
+        let (buckets, clusters, web_clusters, clients, web) = Default::default();
+        Self { settings: Arc::new(settings), buckets, clusters, web_clusters, clients, web }
     }
 
     /// `root` is the requester's root directory, where that is not the node's.
@@ -127,7 +129,7 @@ impl Sources {
             }
             "s3" | "s3a" | "s3n" => self.buckets.open(url, &self.settings),
             "hdfs" => self.clusters.open(url, &self.settings),
-            "webhdfs" | "swebhdfs" => webhdfs::open(url, &self.settings, &self.clients),
+            "webhdfs" | "swebhdfs" => self.web_clusters.open(url, &self.settings, &self.clients),
             scheme => Err(Fault::other(format!("the scheme `{scheme}` is not supported"))
                 .hint("Use a local path, or one of `file`, `http(s)`, `hdfs`, `(s)webhdfs`, `s3`, `s3a` and `s3n`")),
         }

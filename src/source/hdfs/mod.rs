@@ -1,0 +1,153 @@
+//! `hdfs:`, over Hadoop's own protocols. `hdfs-native` moves the bytes.
+
+mod fault;
+mod namenode;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt};
+use hdfs_native::acl::FsAction;
+use hdfs_native::file::FileReader;
+use hdfs_native::{Client, ClientBuilder, WriteOptions};
+use tokio::sync::OnceCell;
+use url::Url;
+
+use self::fault::fault;
+use self::namenode::NameNodes;
+use super::hadoop::{self, Chunks, FileSystem, PRIVATE_DIRECTORY, PRIVATE_FILE, Page, Setup, Status};
+use super::{Settings, Source};
+use crate::error::{Cause, Result};
+
+/// The libraries must not read the site files themselves: they would not expand `${...}`.
+const NO_CONF_DIR: &str = "/dev/null";
+/// Shorter than Hadoop's, so that another node is tried before the source counts as silent.
+const TIMEOUTS_MS: [(&str, &str); 3] = [
+    ("ipc.client.connect.timeout", "5000"),
+    ("ipc.client.rpc-timeout.ms", "15000"),
+    ("dfs.client.socket-timeout", "10000"),
+];
+
+pub type Clusters = hadoop::Clusters<Hdfs>;
+
+impl Clusters {
+    pub fn open(&self, url: &Url, settings: &Arc<Settings>) -> Result<Arc<dyn Source>> {
+        self.open_with(url, settings, Hdfs::new)
+    }
+}
+
+pub struct Hdfs {
+    url: String,
+    properties: HashMap<String, String>,
+    /// Absent under Kerberos, where a name would ask to impersonate.
+    user: Option<String>,
+    /// The libraries present whatever credentials they find, so an anonymous reader must stop short of them.
+    would_log_in: bool,
+    names: NameNodes,
+    client: OnceCell<Client>,
+}
+
+impl Hdfs {
+    fn new(setup: &Setup) -> Result<Self> {
+        let properties = client_properties(setup);
+        let secure = properties.get("hadoop.security.authentication").is_some_and(|method| method != "simple");
+        let has_tokens = std::env::var_os("HADOOP_TOKEN_FILE_LOCATION").is_some();
+        let user = (!secure).then(|| setup.user.clone());
+        Ok(Self {
+            url: format!("hdfs://{}", setup.nodes.service.as_ref().unwrap_or(&setup.nodes.addresses[0])),
+            names: NameNodes::new(setup, properties.clone(), user.clone())?,
+            would_log_in: setup.anonymous && (secure || has_tokens),
+            client: OnceCell::new(),
+            properties,
+            user,
+        })
+    }
+
+    fn check_anonymous(&self) -> Result<()> {
+        if self.would_log_in { Err(Cause::Refused.fault("the cluster asks for credentials")) } else { Ok(()) }
+    }
+
+    async fn client(&self) -> Result<&Client> {
+        self.check_anonymous()?;
+        let build = || {
+            let mut builder = ClientBuilder::new().with_url(&self.url).with_config_dir(NO_CONF_DIR);
+            if let Some(user) = &self.user {
+                builder = builder.with_user(user);
+            }
+            builder.with_config(self.properties.clone()).build_async()
+        };
+        self.client.get_or_try_init(build).await.map_err(fault)
+    }
+}
+
+fn client_properties(setup: &Setup) -> HashMap<String, String> {
+    let mut properties: HashMap<_, _> = TIMEOUTS_MS.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+    properties.extend(setup.properties.iter().map(|(name, value)| (name.clone(), value.clone())));
+    // An observer may lag behind the active name node, which is the one that proves versions.
+    properties.retain(|name, _| !name.starts_with("dfs.client.failover."));
+    // One quick round of the name nodes: the caller backs off and tries again.
+    properties.insert("dfs.client.failover.max.attempts".to_owned(), setup.nodes.addresses.len().to_string());
+    properties.insert("dfs.client.failover.sleep.base.millis".to_owned(), "1".to_owned());
+    if let Some(service) = &setup.nodes.service {
+        let ids: Vec<String> = (0..setup.nodes.addresses.len()).map(|index| index.to_string()).collect();
+        for (id, address) in ids.iter().zip(&setup.nodes.addresses) {
+            properties.insert(format!("dfs.namenode.rpc-address.{service}.{id}"), address.clone());
+        }
+        properties.insert(format!("dfs.ha.namenodes.{service}"), ids.join(","));
+    }
+    properties
+}
+
+#[async_trait]
+impl FileSystem for Hdfs {
+    type Opened = FileReader;
+
+    async fn status(&self, path: &str) -> Result<Status> {
+        self.check_anonymous()?;
+        self.names.status(path).await
+    }
+
+    async fn list(&self, path: &str, after: &str) -> Result<Page> {
+        self.check_anonymous()?;
+        self.names.list(path, after).await
+    }
+
+    async fn check_readable(&self, path: &str) -> Result<()> {
+        self.client().await?.check_access(path, FsAction::Read).await.map_err(fault)
+    }
+
+    async fn open(&self, path: &str) -> Result<FileReader> {
+        self.client().await?.read(path).await.map_err(fault)
+    }
+
+    async fn read(&self, file: &FileReader, range: Range<u64>) -> Result<Chunks> {
+        // The library would panic. The next try finds out how the file changed.
+        if range.end > file.file_length() as u64 {
+            return Err(Cause::Passing.fault("the file's blocks are shorter than its stated size"));
+        }
+        Ok(file.read_range_stream(range.start as usize, (range.end - range.start) as usize).map_err(fault).boxed())
+    }
+
+    async fn make_private_directories(&self, path: &str) -> Result<()> {
+        self.client().await?.mkdirs(path, PRIVATE_DIRECTORY, true).await.map_err(fault)
+    }
+
+    async fn create_private(&self, path: &str, mut content: Chunks) -> Result<()> {
+        let options = WriteOptions::default().permission(PRIVATE_FILE).create_parent(false);
+        let mut writer = self.client().await?.create(path, options).await.map_err(fault)?;
+        while let Some(chunk) = content.try_next().await? {
+            writer.write_bytes(chunk).await.map_err(fault)?;
+        }
+        writer.close().await.map_err(fault)
+    }
+
+    async fn rename(&self, from: &str, to: &str) -> Result<()> {
+        self.client().await?.rename(from, to, true).await.map_err(fault)
+    }
+
+    async fn delete(&self, path: &str) -> Result<()> {
+        self.client().await?.delete(path, false).await.map(drop).map_err(fault)
+    }
+}
