@@ -37,10 +37,14 @@ pub async fn probe(system: &impl FileSystem, path: &str) -> Result<Probe> {
 pub async fn entries(system: &impl FileSystem, path: &str) -> Result<Vec<Status>> {
     let mut entries: Vec<Status> = Vec::new();
     loop {
-        let page = system.list(path, entries.last().map_or("", |last| &last.name)).await?;
+        let after = entries.last().map_or("", |last| &last.name);
+        let page = system.list(path, after).await?;
         // A file lists as itself, with no name.
         if page.entries.iter().any(|entry| matches!(&*entry.name, "" | "." | "..") || entry.name.contains('/')) {
             return Err(Fault::other(format!("`{}` is not a directory", printable(path))));
+        }
+        if page.entries.iter().any(|entry| entry.name == after) {
+            return Err(Fault::other(format!("the server repeats itself in listing `{}`", printable(path))));
         }
         let more = page.more && !page.entries.is_empty();
         entries.extend(page.entries);

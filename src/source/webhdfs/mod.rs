@@ -40,7 +40,7 @@ impl FileSystem for WebHdfs {
 
     async fn list(&self, path: &str, after: &str) -> Result<Page> {
         let request = Request::new(Method::GET, path, "LISTSTATUS_BATCH");
-        let request = if after.is_empty() { request } else { request.with("startAfter", after) };
+        let request = if after.is_empty() { request } else { request.with("startafter", after) };
         json::page(self.0.ask(&request).await?).await
     }
 

@@ -17,6 +17,7 @@ import java.util.Map;
 import java.util.TreeMap;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.crypto.key.KeyProvider;
+import org.apache.hadoop.crypto.key.KeyProviderFactory;
 import org.apache.hadoop.fs.FileStatus;
 import org.apache.hadoop.fs.FileUtil;
 import org.apache.hadoop.fs.Options;
@@ -52,6 +53,7 @@ import org.apache.log4j.SimpleLayout;
 public final class Cluster {
   private static final String SERVICE = "mini";
   private static final String REALM = "SIDEFS.TEST";
+  private static final String KEY = "zones";
   private static final String PASSWORD = "only-for-tests";
 
   private final File home;
@@ -97,6 +99,10 @@ public final class Cluster {
     Files.createDirectories(file("conf").toPath());
     conf.set("hadoop.tmp.dir", file("tmp").getPath());
     conf.set("hadoop.security.key.provider.path", "jceks://file" + file("keys.jks"));
+    // Made first: each server and client loads the key store only once.
+    KeyProvider keys = KeyProviderFactory.getProviders(conf).get(0);
+    keys.createKey(KEY, new KeyProvider.Options(conf));
+    keys.flush();
     conf.set("dfs.namenode.acls.enabled", "true");
     // Small blocks and pages, so that small tests cross their edges.
     conf.set("dfs.blocksize", "1m");
@@ -238,12 +244,7 @@ public final class Cluster {
         fs.allowSnapshot(new Path(words[1]));
         fs.createSnapshot(new Path(words[1]), words[2]);
       }
-      case "encrypt" -> {
-        KeyProvider keys = cluster.getNamesystem(active).getProvider();
-        keys.createKey(words[2], new KeyProvider.Options(conf));
-        keys.flush();
-        fs.createEncryptionZone(new Path(words[1]), words[2]);
-      }
+      case "encrypt" -> fs.createEncryptionZone(new Path(words[1]), KEY);
       case "stat" -> {
         FileStatus status = fs.getFileStatus(new Path(words[1]));
         return "%o %s %d".formatted(status.getPermission().toShort(), status.getOwner(), status.getModificationTime());

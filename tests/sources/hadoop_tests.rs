@@ -1,0 +1,215 @@
+//! `hdfs:` and `webhdfs:` on a cluster with simple authentication.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use crate::hadoop_cluster::{Hadoop, Via};
+use crate::support::*;
+
+const MIB: usize = 1 << 20;
+const SCHEMES: [&str; 2] = ["hdfs", "webhdfs"];
+
+/// Runs `test` for each scheme, with a new node and a directory on the cluster of its own.
+fn on_both(name: &str, test: impl Fn(Via, &Node, &str)) {
+    let Some(hadoop) = Hadoop::shared() else { return };
+    for scheme in SCHEMES {
+        println!("over {scheme}");
+        test(hadoop.via(scheme), &hadoop.node(""), &format!("/{name}-{scheme}"));
+    }
+}
+
+fn read_at(path: &Path, offset: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; 1000];
+    File::open(path)?.read_exact_at(&mut bytes, offset as u64).map(|()| bytes)
+}
+
+#[test]
+fn ranges_cross_blocks_and_fetch_only_what_is_read() {
+    on_both("ranges", |via, node, root| {
+        let (path, empty, content) = (format!("{root}/f"), format!("{root}/empty"), random_bytes(9 * MIB + 7, 1));
+        via.put(&path, &content);
+        via.put(&empty, "");
+        let workdir = node.create(&format!("--files {},{} --fetch demand", via.url(&path), via.url(&empty)));
+        assert_eq!(read_at(&workdir.join("f"), 5 * MIB - 500).unwrap(), content[5 * MIB - 500..][..1000]);
+        let entry = node.entry(&workdir, "f");
+        assert!(entry["fetched_bytes"].as_u64().unwrap() < 2 * MIB as u64, "{entry}");
+        assert!(via.run(&["stat", &path]).ends_with(&format!(" {}", entry["mtime_ms"])), "{entry}");
+        assert!(fs::read(workdir.join("f")).unwrap() == content);
+        assert_eq!(fs::read(workdir.join("empty")).unwrap(), b"");
+    });
+}
+
+#[test]
+fn a_uri_may_name_one_name_node_or_none() {
+    let Some(hadoop) = Hadoop::shared() else { return };
+    let node = hadoop.node("");
+    hadoop.put("/naming/f", "found");
+    let address = |kind: &str, id: &str| hadoop.run(&["setting", &format!("dfs.namenode.{kind}-address.mini.{id}")]);
+    let cat = |place: &str| node.sh(&format!("sidefs run --files {place}/naming/f -- cat f"));
+    assert_eq!(cat("hdfs://").ok(), "found");
+    for (scheme, kind) in [("hdfs", "rpc"), ("webhdfs", "http")] {
+        assert_eq!(cat(&format!("{scheme}://{}", address(kind, "nn1"))).env_remove("HADOOP_CONF_DIR").ok(), "found");
+        cat(&format!("{scheme}://{}", address(kind, "nn0"))).fails(&["standby", &address(kind, "nn0")]);
+    }
+}
+
+#[test]
+fn directories_keep_odd_names_over_many_pages() {
+    on_both("listing", |via, node, root| {
+        let odd = ["a b", "a+b", "50%25", "x=1&y", "what?", "semi;colon", "hash#", "世界", "in/deep/er", "in/{x}"];
+        let names: Vec<String> = odd.map(String::from).into_iter().chain((0..3).map(|n| format!("{n}.jar"))).collect();
+        for name in &names {
+            via.put(&format!("{root}/{name}"), name);
+        }
+        via.run(&["mkdir", &format!("{root}/hollow")]);
+        // A snapshot is read by its path, where a live file is read by its inode.
+        via.run(&["snapshot", root, "s"]);
+        for directory in [root.to_owned(), format!("{root}/.snapshot/s")] {
+            let workdir = node.create(&format!("--files {}#d", via.url(&directory)));
+            for name in &names {
+                assert_eq!(fs::read_to_string(workdir.join("d").join(name)).expect(name), *name);
+            }
+            assert_eq!(fs::read_dir(workdir.join("d")).unwrap().count(), 13);
+            assert_eq!(fs::read_dir(workdir.join("d/hollow")).unwrap().count(), 0);
+        }
+        let jars = node.sh(&format!("sidefs run --libjars '{}/*' -- sh -c 'cat *.jar'", via.url(root))).ok();
+        assert_eq!(jars, "0.jar1.jar2.jar");
+    });
+}
+
+#[test]
+fn only_what_everyone_could_read_is_public() {
+    on_both("visibility", |via, node, root| {
+        let at = |name: &str| format!("{root}/{name}");
+        for name in ["open/f", "mode/f", "group/f", "closed/in/f", "acl/f", "gate/f", "passage/f"] {
+            via.put(&at(name), name);
+        }
+        for (name, mode) in [("mode/f", "640"), ("group/f", "604"), ("closed", "750"), ("passage", "711")] {
+            via.run(&["chmod", &at(name), mode]);
+        }
+        via.run(&["setfacl", &at("acl/f"), "user:eve:---"]);
+        via.run(&["setfacl", &at("gate"), "user:eve:---"]);
+        via.run(&["mkdir", &at("zone")]);
+        via.run(&["encrypt", &at("zone")]);
+        via.write("create", &at("zone/f"), "plain");
+
+        let visibility = |name: &str| {
+            let workdir = node.create(&format!("--files {}#it", via.url(&at(name))));
+            node.entry(&workdir, "it")["visibility"].clone()
+        };
+        for name in ["open/f", "open", "passage/f"] {
+            assert_eq!(visibility(name), "public", "{name}");
+        }
+        for (name, why) in [
+            ("mode/f", "mode/f` has mode 0640"),
+            ("mode", "mode/f` has mode 0640"),
+            ("group/f", "0604"),
+            ("closed/in/f", "closed` has mode 0750"),
+            ("passage", "0711"),
+            ("acl/f", "acl/f` has an ACL"),
+            ("acl", "acl/f` has an ACL"),
+            ("gate/f", "gate` has an ACL"),
+            ("zone/f", "encryption zone"),
+        ] {
+            assert_eq!(visibility(name), "private", "{name}");
+            node.sidefs(["container", "create", "--visibility", "public", "--files", &via.url(&at(name))])
+                .fails(&[why]);
+        }
+        let mut decrypt = node.sidefs(["run", "--files", &via.url(&at("zone/f")), "--", "cat", "f"]);
+        match via.scheme {
+            "hdfs" => drop(decrypt.fails(&["encryption zone", "webhdfs"])),
+            _ => assert_eq!(decrypt.ok(), "plain"),
+        }
+    });
+}
+
+#[test]
+fn a_source_is_read_as_the_user_who_asked() {
+    on_both("users", |via, node, root| {
+        let path = format!("{root}/f");
+        via.put(&path, "hers");
+        via.make_private(&path);
+        via.run(&["chown", &path, User::ALICE.0]);
+        let cat = format!("sidefs run --files {} -- cat f", via.url(&path));
+        assert_eq!(node.sh(&cat).env("HADOOP_USER_NAME", User::ALICE.0).ok(), "hers");
+        node.sh(&cat).env("HADOOP_USER_NAME", "eve").fails(&["refused", "user=eve"]);
+        for missing in [format!("{root}/absent"), format!("{path}/below")] {
+            node.sidefs(["container", "create", "--files", &via.url(&missing)]).fails(&["does not exist"]);
+        }
+        if needs_root() {
+            assert_eq!(node.sh_as(User::ALICE, &cat).ok(), "hers");
+            node.sh_as(User::BOB, &cat).fails(&["refused", "user=bin"]);
+        }
+    });
+}
+
+#[test]
+fn a_change_in_mid_fetch_never_gives_mixed_bytes() {
+    on_both("changes", |via, node, root| {
+        let (old, new) = (random_bytes(4 * MIB, 2), random_bytes(4 * MIB, 3));
+        for change in ["replace", "append", "delete"] {
+            let path = format!("{root}/{change}");
+            via.put(&path, &old);
+            via.run(&["touch", &path, "1700000000123"]);
+            let file = node.create(&format!("--files {}#f --fetch demand", via.url(&path))).join("f");
+            assert_eq!(read_at(&file, 0).unwrap(), old[..1000]);
+            match change {
+                // With the same size and time, so that only the file id tells.
+                "replace" => {
+                    via.put(&path, &new);
+                    via.run(&["touch", &path, "1700000000123"]);
+                }
+                "append" => via.write("append", &path, "more"),
+                _ => via.delete(&path),
+            }
+            assert_eq!(errno(read_at(&file, 3 * MIB)), libc::ESTALE, "{change}");
+            let why = node.sidefs(["why"]).arg(&file).run().stdout;
+            assert!(why.contains(if change == "delete" { "does not exist" } else { "changed" }), "{why}");
+        }
+    });
+}
+
+#[test]
+fn a_snapshot_keeps_its_version() {
+    on_both("snapshot", |via, node, root| {
+        via.put(&format!("{root}/f"), "old");
+        via.run(&["snapshot", root, "s"]);
+        let workdir = node.create(&format!("--files {}", via.url(&format!("{root}/.snapshot/s/f"))));
+        via.put(&format!("{root}/f"), "new");
+        assert_eq!(fs::read_to_string(workdir.join("f")).unwrap(), "old");
+    });
+}
+
+#[test]
+fn reads_outlive_a_name_node_and_a_datanode() {
+    let Some(hadoop) = Hadoop::own() else { return };
+    let (node, content) = (hadoop.node(""), random_bytes(6 * MIB, 4));
+    let create = |name: &str| {
+        hadoop.put(name, &content);
+        SCHEMES
+            .map(|scheme| node.create(&format!("--files {}#f --fetch demand", hadoop.via(scheme).url(name))).join("f"))
+    };
+    let (first, second, last) = (create("first"), create("second"), create("last"));
+    for file in &first {
+        assert_eq!(read_at(file, 0).unwrap(), content[..1000]);
+    }
+    hadoop.run(&["failover"]);
+    for file in &first {
+        assert!(fs::read(file).unwrap() == content, "{file:?}");
+    }
+    let one = hadoop.run(&["stop-datanode"]);
+    for file in &second {
+        assert!(fs::read(file).unwrap() == content, "{file:?}");
+    }
+    let other = hadoop.run(&["stop-datanode"]);
+    let why = last.map(|file| {
+        assert_eq!(errno(read_at(&file, 0)), libc::EIO);
+        node.sidefs(["why"]).arg(&file).run().stdout
+    });
+    let [one, other] = [&one, &other].map(|ports| ports.split_once(' ').unwrap());
+    assert!(why[0].contains(&format!(":{}", one.0)) && why[0].contains(&format!(":{}", other.0)), "{}", why[0]);
+    // WebHDFS excludes DataNodes by host, and these two share one.
+    assert!(why[1].contains(&format!(":{}", one.1)) || why[1].contains(&format!(":{}", other.1)), "{}", why[1]);
+}
