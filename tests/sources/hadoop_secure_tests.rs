@@ -3,6 +3,7 @@
 use std::fs;
 
 use crate::hadoop_cluster::{Hadoop, Via};
+use crate::hadoop_tests::recorded_error;
 use crate::support::*;
 
 /// Runs `test` for each scheme, with a new node and the URL of a file that only alice may read.
@@ -46,7 +47,7 @@ fn a_dead_token_is_refused_and_its_successor_is_picked_up() {
         via.credentials("issue-token", &tokens);
         via.credentials("cancel-token", &tokens);
         assert_eq!(errno(fs::read(&file)), libc::EACCES);
-        let why = node.sidefs(["why", &file]).run().stdout;
+        let why = recorded_error(node, file.as_ref());
         assert!(why.contains("token has expired or was cancelled"), "{why}");
 
         via.credentials("issue-token", &tokens);

@@ -25,6 +25,11 @@ fn read_at(path: &Path, offset: usize) -> io::Result<Vec<u8>> {
     File::open(path)?.read_exact_at(&mut bytes, offset as u64).map(|()| bytes)
 }
 
+/// What the node says went wrong with the entry `file`.
+pub fn recorded_error(node: &Node, file: &Path) -> String {
+    node.entry(file.parent().unwrap(), file.file_name().unwrap().to_str().unwrap())["error"].to_string()
+}
+
 #[test]
 fn ranges_cross_blocks_and_fetch_only_what_is_read() {
     on_both("ranges", |via, node, root| {
@@ -165,9 +170,25 @@ fn a_change_in_mid_fetch_never_gives_mixed_bytes() {
                 _ => via.delete(&path),
             }
             assert_eq!(errno(read_at(&file, 3 * MIB)), libc::ESTALE, "{change}");
-            let why = node.sidefs(["why"]).arg(&file).run().stdout;
+            let why = recorded_error(node, &file);
             assert!(why.contains(if change == "delete" { "does not exist" } else { "changed" }), "{why}");
         }
+    });
+}
+
+#[test]
+fn a_file_that_stood_in_for_a_while_leaves_no_bytes_behind() {
+    on_both("rollback", |via, node, root| {
+        let (path, aside, old) = (format!("{root}/f"), format!("{root}/aside"), random_bytes(4 * MIB, 6));
+        via.put(&path, &old);
+        let create = || node.create(&format!("--files {} --fetch demand", via.url(&path))).join("f");
+        let file = create();
+        assert_eq!(read_at(&file, 0).unwrap(), old[..1000]);
+        via.run(&["rename", &path, &aside]);
+        via.put(&path, random_bytes(4 * MIB, 7));
+        assert_eq!(errno(read_at(&file, 3 * MIB)), libc::ESTALE);
+        via.run(&["rename", &aside, &path]);
+        assert!(fs::read(create()).unwrap() == old);
     });
 }
 
@@ -206,7 +227,7 @@ fn reads_outlive_a_name_node_and_a_datanode() {
     let other = hadoop.run(&["stop-datanode"]);
     let why = last.map(|file| {
         assert_eq!(errno(read_at(&file, 0)), libc::EIO);
-        node.sidefs(["why"]).arg(&file).run().stdout
+        recorded_error(&node, &file)
     });
     let [one, other] = [&one, &other].map(|ports| ports.split_once(' ').unwrap());
     assert!(why[0].contains(&format!(":{}", one.0)) && why[0].contains(&format!(":{}", other.0)), "{}", why[0]);
