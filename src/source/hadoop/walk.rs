@@ -60,7 +60,13 @@ async fn descend(system: &impl FileSystem, root: &str, private_because: &mut Opt
     let (mut listing, mut level) = (Vec::new(), vec![(root.to_owned(), String::new())]);
     while !level.is_empty() {
         let list = |(path, prefix): (String, String)| async move {
-            Ok::<_, Fault>((entries(system, &path).await?, path, prefix))
+            match entries(system, &path).await {
+                // The source itself may well still be there.
+                Err(fault) if fault.cause == Cause::Missing => {
+                    Err(Cause::Passing.fault(format!("`{}` vanished while it was listed", printable(&path))))
+                }
+                entries => Ok((entries?, path, prefix)),
+            }
         };
         let mut directories = stream::iter(std::mem::take(&mut level)).map(list).buffered(PARALLEL_LISTINGS);
         while let Some((entries, directory, prefix)) = directories.try_next().await? {
