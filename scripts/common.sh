@@ -22,3 +22,17 @@ install_programs() {
     done
     [ ${#missing[@]} = 0 ] || install_packages "${missing[@]}"
 }
+
+# Prints the path of a micromamba: the one on the PATH, else conda-forge's build, fetched into target/.
+find_micromamba() {
+    local home=$PWD/target/micromamba platform
+    command -v micromamba && return
+    if [ ! -x "$home/bin/micromamba" ]; then
+        install_programs curl:curl bzip2:bzip2 >&2
+        platform=linux-$(uname -m | sed s/x86_64/64/)
+        mkdir -p "$home"
+        curl -fsSL "https://conda.anaconda.org/conda-forge/$platform/micromamba-1.5.8-0.tar.bz2" |
+            tar -xjC "$home" bin/micromamba || return
+    fi
+    echo "$home/bin/micromamba"
+}

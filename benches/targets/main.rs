@@ -4,8 +4,15 @@
 #![allow(clippy::unwrap_used)]
 
 mod cold;
+#[allow(dead_code, reason = "shared with the tests")]
+#[path = "../../tests/sources/hadoop_cluster.rs"]
+mod hadoop_cluster;
 mod measure;
 mod node;
+#[allow(dead_code, reason = "shared with the tests")]
+#[path = "../../tests/sources/s3_server.rs"]
+mod s3_server;
+mod sources;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod warm;
@@ -29,7 +36,7 @@ fn main() {
     let directory = PathBuf::from(std::env::var_os("SIDEFS_BENCH_INPUTS").expect("run this through `scripts/bench`"));
     let store = Origin::serving(&directory, Quirks { link: Some(Link::STORE), ..Quirks::default() });
     let inputs = Inputs { directory, store };
-    let sections: [(&str, Section); 9] = [
+    let sections: [(&str, Section); 11] = [
         ("cold-env", cold::environment),
         ("cold-file", cold::whole_file),
         ("cold-seek", cold::seek),
@@ -39,6 +46,8 @@ fn main() {
         ("start", node::start),
         ("scratch", node::scratch),
         ("evict", node::evict),
+("hdfs", sources::hdfs),
+("s3", sources::s3),
     ];
     let wanted: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     let names = sections.map(|(name, _)| name);

@@ -13,6 +13,7 @@ const OLD_PREFIXES: [(&str, &str); 2] =
 const MISSPELLINGS: [&str; 2] = ["mapred.cache.file", "mapred.cache.archive"];
 /// What Hadoop unpacks from a job jar unless told otherwise.
 const JOB_JAR_PATTERN: &str = "(?:classes/|lib/).*";
+const MAX_INCLUDES: usize = 32;
 const MAX_SUBSTITUTIONS: usize = 1000;
 const MAX_VALUE_BYTES: usize = 16 << 20;
 
@@ -53,19 +54,34 @@ impl Properties {
     }
 
     pub fn add_file(&mut self, path: &Path) -> Result<()> {
-        self.add_xml(&text::read_file(path)?).during(|| format!("Invalid job configuration `{}`", path.display()))
+        let mut budget = MAX_INCLUDES;
+        self.include(path, &mut budget)
     }
 
-    fn add_xml(&mut self, xml: &str) -> Result<()> {
-        let document = roxmltree::Document::parse(xml.trim_start()).map_err(Fault::other)?;
-        if !document.root_element().has_tag_name("configuration") {
+    fn include(&mut self, path: &Path, budget: &mut usize) -> Result<()> {
+        *budget = budget.checked_sub(1).ok_or_else(|| Fault::other(format!("more than {MAX_INCLUDES} files are included")))?;
+        self.add_xml(&text::read_file(path)?, path, budget).during(|| format!("Invalid Hadoop configuration `{}`", path.display()))
+    }
+
+    fn add_xml(&mut self, xml: &str, path: &Path, budget: &mut usize) -> Result<()> {
+        let options = roxmltree::ParsingOptions { allow_dtd: true, ..Default::default() };
+        let document = roxmltree::Document::parse_with_options(xml.trim_start(), options).map_err(Fault::other)?;
+        if !["configuration", "property"].contains(&document.root_element().tag_name().name()) {
             return Err(Fault::other("its root element is not `<configuration>`"));
         }
-        if document.descendants().any(|node| node.has_tag_name("include")) {
-            return Err(Fault::other("it includes other files").hint("Pass each file with its own `--conf`"));
-        }
         let mut seen = std::collections::HashSet::new();
-        for property in document.descendants().filter(|node| node.has_tag_name("property")) {
+        let mut pending = vec![document.root_element()];
+        while let Some(property) = pending.pop() {
+            let href = property.attribute("href").filter(|_| property.has_tag_name("include"));
+            let included = href.map(|href| path.with_file_name(href.trim_start_matches("file://")));
+            if let Some(included) = included.filter(|file| file.exists() || property.first_element_child().is_none()) {
+                self.include(&included, budget)?;
+                continue;
+            } else if !property.has_tag_name("property") {
+                // Also the fallback of an include whose file is absent.
+                pending.extend(property.children().rev());
+                continue;
+            }
             let field = |tag: &str| {
                 let element = property.children().find(|child| child.has_tag_name(tag));
                 let words = element.map(|element| element.children().filter(|node| node.is_text()));

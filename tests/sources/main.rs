@@ -1,10 +1,14 @@
 //! Each kind of source, read through the real binary from a real server.
 #![allow(clippy::unwrap_used)]
 
-#[path = "../support/mod.rs"]
-mod support;
-
+mod conformance;
+mod hadoop_cluster;
+mod hadoop_secure_tests;
+mod hadoop_tests;
+mod policy;
 mod s3_faults;
 mod s3_mock;
 mod s3_server;
 mod s3_tests;
+#[path = "../support/mod.rs"]
+mod support;

@@ -1,0 +1,41 @@
+import java.io.BufferedReader;
+import java.io.IOException;
+import java.io.InputStreamReader;
+import java.nio.charset.StandardCharsets;
+import org.apache.hadoop.conf.Configuration;
+import org.apache.hadoop.fs.FileContext;
+import org.apache.hadoop.fs.FileStatus;
+import org.apache.hadoop.fs.Path;
+import org.apache.hadoop.util.NativeCodeLoader;
+import org.apache.hadoop.yarn.api.records.LocalResource;
+import org.apache.hadoop.yarn.api.records.LocalResourceType;
+import org.apache.hadoop.yarn.api.records.LocalResourceVisibility;
+import org.apache.hadoop.yarn.api.records.URL;
+import org.apache.hadoop.yarn.util.FSDownload;
+
+/** Hadoop's own client in one long-lived JVM. Each line of input is `copy FROM TO` or `localize FROM TO`. */
+public final class HadoopPeer {
+  public static void main(String[] arguments) throws Exception {
+    Configuration settings = new Configuration();
+    System.out.println(NativeCodeLoader.isNativeCodeLoaded() ? "with" : "without");
+    BufferedReader input = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
+    for (String line = input.readLine(); line != null; line = input.readLine()) {
+      String[] words = line.split(" ");
+      Path from = new Path(words[1]);
+      Path to = new Path("file://" + words[2]);
+      if (words[0].equals("copy")) {
+        // The raw local file system, which spares it a checksum file.
+        from.getFileSystem(settings).copyToLocalFile(false, from, to, true);
+      } else {
+        new FSDownload(FileContext.getLocalFSFileContext(), null, settings, to, archive(from, settings)).call();
+      }
+      System.out.println("done");
+    }
+  }
+
+  private static LocalResource archive(Path path, Configuration settings) throws IOException {
+    FileStatus status = path.getFileSystem(settings).getFileStatus(path);
+    return LocalResource.newInstance(URL.fromPath(path), LocalResourceType.ARCHIVE, LocalResourceVisibility.PRIVATE,
+        status.getLen(), status.getModificationTime());
+  }
+}
