@@ -46,8 +46,8 @@ fn main() {
         ("start", node::start),
         ("scratch", node::scratch),
         ("evict", node::evict),
-("hdfs", sources::hdfs),
-("s3", sources::s3),
+        ("hdfs", sources::hdfs),
+        ("s3", sources::s3),
     ];
     let wanted: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     let names = sections.map(|(name, _)| name);

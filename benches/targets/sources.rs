@@ -39,10 +39,9 @@ pub fn hdfs(inputs: &Inputs) {
         assert_eq!(answers.next().unwrap(), "done");
     };
 
-    let contenders: [&dyn Fn() -> Sample; 2] = [
-        &|| cold(&node, || ask("copy", "big")),
-        &|| cold_script(&node, &format!("sidefs prefetch --files {}", hdfs.url("big"))),
-    ];
+    let contenders: [&dyn Fn() -> Sample; 2] = [&|| cold(&node, || ask("copy", "big")), &|| {
+        cold_script(&node, &format!("sidefs prefetch --files {}", hdfs.url("big")))
+    }];
     medians(2, contenders);
     let [client, ours] = medians(rounds(), contenders);
     print_peer(&format!("Cold 1 GiB from HDFS: Hadoop's client in a warm JVM, {native} its native library"), client);
@@ -57,7 +56,12 @@ pub fn hdfs(inputs: &Inputs) {
         rounds().div_ceil(2),
         [
             &|| cold(&node, localize),
-            &|| cold_script(&node, &format!("cd work; mkdir venv; gzip -dc {} | tar -xC venv; {JOB}", archive.display())),
+            &|| {
+                cold_script(
+                    &node,
+                    &format!("cd work; mkdir venv; gzip -dc {} | tar -xC venv; {JOB}", archive.display()),
+                )
+            },
             &|| cold_script(&node, &format!("sidefs run --archives {}#venv -- {JOB}", hdfs.url("env.tgz"))),
         ],
     );
@@ -81,10 +85,9 @@ pub fn s3(inputs: &Inputs) {
     node.sh(&format!("{rclone} {}/big :s3:{}/big", inputs.directory.display(), bucket.name)).ok();
     let [peer, ours] = medians(
         rounds(),
-        [
-            &|| cold_script(&node, &format!("{rclone} :s3:{}/big work/big", bucket.name)),
-            &|| cold_script(&node, &format!("sidefs prefetch --files {}", bucket.url("big"))),
-        ],
+        [&|| cold_script(&node, &format!("{rclone} :s3:{}/big work/big", bucket.name)), &|| {
+            cold_script(&node, &format!("sidefs prefetch --files {}", bucket.url("big")))
+        }],
     );
     print_peer("Cold 1 GiB from S3: `rclone copyto`, 8 streams, no checksum", peer);
     print_ratio("sidefs", ours, peer, Target::Faster(1.0));

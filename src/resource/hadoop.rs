@@ -59,8 +59,11 @@ impl Properties {
     }
 
     fn include(&mut self, path: &Path, budget: &mut usize) -> Result<()> {
-        *budget = budget.checked_sub(1).ok_or_else(|| Fault::other(format!("more than {MAX_INCLUDES} files are included")))?;
-        self.add_xml(&text::read_file(path)?, path, budget).during(|| format!("Invalid Hadoop configuration `{}`", path.display()))
+        *budget = budget
+            .checked_sub(1)
+            .ok_or_else(|| Fault::other(format!("more than {MAX_INCLUDES} files are included")))?;
+        self.add_xml(&text::read_file(path)?, path, budget)
+            .during(|| format!("Invalid Hadoop configuration `{}`", path.display()))
     }
 
     fn add_xml(&mut self, xml: &str, path: &Path, budget: &mut usize) -> Result<()> {

@@ -87,7 +87,10 @@ fn hadoop_properties_work_under_every_name_and_repeats_add_up() {
         node.sh(&format!("sidefs run -conf job.xml {definitions} -- cat A b c d e f.jar g.tar/a h/a")).exits(0);
     assert_eq!(outcome.says(&["warning:", "mapred.cache.file`"]).stdout, "a\nb\nc\nd\ne\nf.jar\na\na\n");
     let includes = "<xi:include href='job.xml'/><xi:include href='absent.xml'><xi:fallback/></xi:include>";
-    node.write("outer.xml", format!("<configuration xmlns:xi='http://www.w3.org/2001/XInclude'>{includes}</configuration>"));
+    node.write(
+        "outer.xml",
+        format!("<configuration xmlns:xi='http://www.w3.org/2001/XInclude'>{includes}</configuration>"),
+    );
     assert_eq!(node.sh("sidefs run --conf outer.xml -- cat A").ok(), "a");
     node.sh("echo '<configuration>' > bad.xml; sidefs run --conf bad.xml -- true").exits(125).says(&["bad.xml"]);
 }

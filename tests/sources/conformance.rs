@@ -36,7 +36,9 @@ fn file(_: &str) -> Option<Store> {
     let base = format!("file://{}", root.display());
     let write = move |name: &str, content: Option<&[u8]>| {
         fs::create_dir_all(root.join(name).parent().unwrap()).unwrap();
-        content.map_or_else(|| fs::remove_file(root.join(name)), |content| fs::write(root.join(name), content)).unwrap();
+        content
+            .map_or_else(|| fs::remove_file(root.join(name)), |content| fs::write(root.join(name), content))
+            .unwrap();
     };
     Some(Store { node, base, write: Box::new(write), has_directories: true })
 }
@@ -98,7 +100,8 @@ conformance!(file, http, s3, hdfs, webhdfs => [
 
 fn lazy_ranges(store: &Store) {
     let content = random_bytes(9 << 20, 1);
-    let workdir = store.node.create(&format!("--fetch demand --files {},{}", store.put("f", &content), store.put("empty", "")));
+    let workdir =
+        store.node.create(&format!("--fetch demand --files {},{}", store.put("f", &content), store.put("empty", "")));
     let fetched = || store.node.entry(&workdir, "f")["fetched_bytes"].as_u64().unwrap();
     assert_eq!((workdir.join("f").metadata().unwrap().len(), fetched()), (content.len() as u64, 0));
     let (file, mut bytes) = (File::open(workdir.join("f")).unwrap(), [0; 5000]);
@@ -113,7 +116,8 @@ fn lazy_ranges(store: &Store) {
 fn one_version(store: &Store) {
     let (node, size) = (&store.node, 4 << 20);
     node.sh(&format!("sidefs container create --files {}", store.url("absent"))).fails(&["absent"]);
-    let workdir = node.create(&format!("--fetch demand --files {},{}", store.put("f", vec![b'A'; size]), store.put("gone", "x")));
+    let workdir =
+        node.create(&format!("--fetch demand --files {},{}", store.put("f", vec![b'A'; size]), store.put("gone", "x")));
     let (old, mut byte) = (File::open(workdir.join("f")).unwrap(), [0]);
     old.read_exact_at(&mut byte, 0).unwrap();
     let new = node.create(&format!("--files {}", store.put("f", vec![b'B'; size])));
@@ -153,7 +157,9 @@ fn manifests(store: &Store) {
     let pinned = node.sh(&format!("sidefs manifest --files {url} | tee m.json")).json();
     node.sh(&format!("sidefs manifest --checksum --files {url} | grep $(printf one | sha256sum | cut -c-64)")).ok();
     let mtime = pinned["resources"][0]["mtime_ms"].as_i64().unwrap();
-    let hadoop = |mtime: i64| format!("sidefs run -D mapred.cache.files={url} -D mapred.cache.files.timestamps={mtime} -- cat f");
+    let hadoop = |mtime: i64| {
+        format!("sidefs run -D mapred.cache.files={url} -D mapred.cache.files.timestamps={mtime} -- cat f")
+    };
     assert_eq!(node.sh(&hadoop(mtime)).ok(), "one");
     node.sh(&hadoop(mtime - 1000)).exits(125).says(&["changed", &mtime.to_string()]);
 
@@ -171,7 +177,8 @@ fn directories(store: &Store) {
         node.sh(&format!("sidefs run --files {} -- true", store.url("d"))).exits(125).says(&["404"]);
         return;
     }
-    let run = format!("sidefs run --files {0} --libjars '{0}/*' -- sh -c 'ls; cat a.jar d/empty d/sub/*'", store.url("d"));
+    let run =
+        format!("sidefs run --files {0} --libjars '{0}/*' -- sh -c 'ls; cat a.jar d/empty d/sub/*'", store.url("d"));
     assert_eq!(node.sh(&run).ok(), "a.jar\nd\n12");
     let workdir = node.create(&format!("--visibility private --files {}", store.url("d")));
     store.put("d/sub/b c", "changed");
@@ -200,7 +207,9 @@ fn staging(store: &Store) {
     assert_eq!(node.sh(run).ok(), "setting1");
     assert!(node.resources().iter().all(|resource| resource["visibility"] == "private"));
     if !staging.starts_with("s3") {
-        node.sh(&format!("sidefs run --visibility public --files {staging}/{digest}/job.jar -- true")).exits(125).says(&["cannot be public"]);
+        node.sh(&format!("sidefs run --visibility public --files {staging}/{digest}/job.jar -- true"))
+            .exits(125)
+            .says(&["cannot be public"]);
     }
 }
 
@@ -208,15 +217,28 @@ fn staging(store: &Store) {
 fn paths_without_a_host_or_scheme_come_from_the_site_files() {
     let Some(store) = hdfs("default") else { return };
     let path = store.put("f", "found").replace("hdfs://mini", "");
-    assert_eq!(store.node.sh(&format!("sidefs run --files hdfs://{path}#a -D mapred.cache.files={path}#b -- cat a b")).ok(), "foundfound");
-    assert_eq!(store.node.sh(&format!("sidefs manifest --files hdfs://{path}")).json()["resources"][0]["uri"], store.url("f"));
-    store.node.sh(&format!("env -u HADOOP_CONF_DIR sidefs run --files hdfs://{path} -- true")).exits(125).says(&["HADOOP_CONF_DIR"]);
+    assert_eq!(
+        store.node.sh(&format!("sidefs run --files hdfs://{path}#a -D mapred.cache.files={path}#b -- cat a b")).ok(),
+        "foundfound"
+    );
+    assert_eq!(
+        store.node.sh(&format!("sidefs manifest --files hdfs://{path}")).json()["resources"][0]["uri"],
+        store.url("f")
+    );
+    store
+        .node
+        .sh(&format!("env -u HADOOP_CONF_DIR sidefs run --files hdfs://{path} -- true"))
+        .exits(125)
+        .says(&["HADOOP_CONF_DIR"]);
 }
 
 #[test]
 fn a_pinned_copy_from_one_endpoint_is_no_hit_at_another() {
     let (Some(store), elsewhere) = (s3("endpoints"), Origin::start()) else { return };
-    store.node.sh(&format!("sidefs manifest --files {} > m.json; sidefs prefetch --manifest m.json", store.put("f", "x"))).ok();
+    store
+        .node
+        .sh(&format!("sidefs manifest --files {} > m.json; sidefs prefetch --manifest m.json", store.put("f", "x")))
+        .ok();
     store.node.sh(&format!("AWS_ENDPOINT_URL={} sidefs run --manifest m.json -- cat f", elsewhere.url(""))).exits(125);
     assert!(elsewhere.requests() > 0);
 }

@@ -69,10 +69,12 @@ impl Hadoop {
         fs::set_permissions(&home, fs::Permissions::from_mode(0o755)).unwrap();
         fs::create_dir(home.join("conf")).unwrap();
         let mut child = Command::new("java")
-            .args(jvm_options).args(["-XX:+UseSerialGC", "-XX:-UsePerfData"])
+            .args(jvm_options)
+            .args(["-XX:+UseSerialGC", "-XX:-UsePerfData"])
             .arg(format!("-Djava.io.tmpdir={}", home.display()))
             .args(["-cp", &format!("{}/conf:{}", home.display(), class_path.trim()), "Cluster", mode])
-            .arg(&home).args(settings)
+            .arg(&home)
+            .args(settings)
             .env("LC_ALL", "C.UTF-8")
             .env_remove("HADOOP_TOKEN_FILE_LOCATION")
             .env_remove("HADOOP_USER_NAME")

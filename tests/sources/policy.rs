@@ -18,9 +18,14 @@ fn only_allowed_prefixes_are_fetched_also_behind_redirects_and_symlinks() {
         assert!(!request.target.contains("database"));
         (request.target == "/data/moved").then(|| Trouble::Redirect(target.clone()))
     });
-    assert_eq!(node.sh(&format!("sidefs run --files {inside}#a,data/f -- cat a f; ln -s ../config.toml data/link")).ok(), "remotelocal");
+    assert_eq!(
+        node.sh(&format!("sidefs run --files {inside}#a,data/f -- cat a f; ln -s ../config.toml data/link")).ok(),
+        "remotelocal"
+    );
     let climbing = [origin.url("data/../database/f"), origin.url("data/..%2Fdatabase/f")];
-    for source in [outside, origin.url("data/moved"), "config.toml".into(), "data/link".into()].into_iter().chain(climbing) {
+    for source in
+        [outside, origin.url("data/moved"), "config.toml".into(), "data/link".into()].into_iter().chain(climbing)
+    {
         node.sh(&format!("sidefs run --files {source} -- true")).exits(125).says(&["allowed_prefixes"]);
     }
 }
@@ -34,7 +39,13 @@ fn public_prefixes_are_read_with_the_nodes_own_credentials_for_everyone() {
     sandbox.environment.extend(server.env().into_iter().map(|(name, value)| (name.to_owned(), value)));
     let node = Node::start_in(sandbox, &format!("public_prefixes = ['{}']", bucket.url("policy/shared")));
     let run = |user, key: &str| {
-        node.sh_as(user, &format!("unset AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY; sidefs run --files {}#f -- cat f", bucket.url(key)))
+        node.sh_as(
+            user,
+            &format!(
+                "unset AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY; sidefs run --files {}#f -- cat f",
+                bucket.url(key)
+            ),
+        )
     };
     for user in [User::ALICE, User::BOB] {
         assert_eq!(run(user, "policy/shared/f").ok(), "for all");
@@ -47,7 +58,8 @@ fn public_prefixes_are_read_with_the_nodes_own_credentials_for_everyone() {
 #[test]
 fn connections_and_bandwidth_are_capped_for_the_whole_node() {
     let (node, origin) = (Node::with_config("max_connections = 2\nmax_bandwidth = '8MB'"), Origin::start());
-    let urls: Vec<String> = (0..4).map(|index| origin.put(&format!("f{index}"), random_bytes(3_000_000, index))).collect();
+    let urls: Vec<String> =
+        (0..4).map(|index| origin.put(&format!("f{index}"), random_bytes(3_000_000, index))).collect();
     let (open, most) = (AtomicU32::new(0), Arc::new(AtomicU32::new(0)));
     let peak = most.clone();
     origin.intercept(move |_| {
