@@ -5,6 +5,7 @@
 
 mod builder;
 mod codec;
+mod pack;
 mod tar;
 mod tree;
 mod unpack;

@@ -7,11 +7,10 @@ use std::os::unix::fs::FileExt;
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 
 use super::codec::Codec;
+use super::pack::{CHUNK_BYTES, Chunk, PackWriter, empty_chunk};
 use super::{Builder, Data, MAX_UNPACKED_BYTES, Member, Store, Tree, decoding_fault, tar, zip};
 use crate::error::{Cause, Fault, Result};
 
-/// Small enough to still be in the processor's cache when it is written.
-const CHUNK_BYTES: usize = 512 << 10;
 const CHUNKS_IN_FLIGHT: usize = 8;
 const TAR_SUFFIXES: [&str; 6] = [".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"];
 
@@ -51,8 +50,8 @@ fn decompress(codec: Codec, raw: impl BufRead + Send, input: &impl Input, pack: 
                 let _ = full.send(Err(decoding_fault(error)));
             }
         });
-        let (chunk, crc) = Default::default();
-        let mut stream = Packing { input, pack, chunks, spent, chunk, consumed: 0, written: 0, crc };
+        let mut stream =
+            Packing { input, pack: PackWriter::new(pack), chunks, spent, chunk: empty_chunk(), consumed: 0 };
         let head = stream.fill_buf()?;
         let lower = name.to_ascii_lowercase();
         let stem = lower.strip_suffix(codec.suffix()).filter(|stem| !matches!(*stem, "" | "." | ".."));
@@ -68,7 +67,11 @@ fn decompress(codec: Codec, raw: impl BufRead + Send, input: &impl Input, pack: 
             builder.add(inner, None, Member::File { size, data: Data::Flat(Store::Pack, 0) })?;
             builder
         };
-        Ok(Tree { pack_size: stream.written, whole_pack_crc: Some(stream.crc.finalize()), ..builder.finish()? })
+        Ok(Tree {
+            pack_size: stream.pack.written,
+            whole_pack_crc: Some(stream.pack.crc.finalize()),
+            ..builder.finish()?
+        })
     })
 }
 
@@ -76,10 +79,15 @@ fn decompress(codec: Codec, raw: impl BufRead + Send, input: &impl Input, pack: 
 fn decode(
     codec: Codec,
     mut raw: impl BufRead,
-    full: &SyncSender<Result<Vec<u8>>>,
-    empty: &Receiver<Vec<u8>>,
+    full: &SyncSender<Result<Chunk>>,
+    empty: &Receiver<Chunk>,
 ) -> io::Result<()> {
-    let (mut chunk, mut filled) = (vec![0; CHUNK_BYTES], 0);
+    let next_chunk = || {
+        let mut chunk = empty.try_recv().unwrap_or_else(|_| empty_chunk());
+        chunk.resize(CHUNK_BYTES, 0);
+        chunk
+    };
+    let (mut chunk, mut filled) = (next_chunk(), 0);
     codec.decode_all(&mut raw, |stream| {
         loop {
             match stream.read(&mut chunk[filled..])? {
@@ -87,9 +95,7 @@ fn decode(
                 read => filled += read,
             }
             if filled == CHUNK_BYTES {
-                let mut next = empty.try_recv().unwrap_or_default();
-                next.resize(CHUNK_BYTES, 0);
-                full.send(Ok(std::mem::replace(&mut chunk, next))).map_err(io::Error::other)?;
+                full.send(Ok(std::mem::replace(&mut chunk, next_chunk()))).map_err(io::Error::other)?;
                 filled = 0;
             }
         }
@@ -119,13 +125,11 @@ impl<I: Input> Read for Sequential<'_, I> {
 /// The decoded stream, written to the pack as it is read.
 struct Packing<'a, I> {
     input: &'a I,
-    pack: &'a File,
-    chunks: Receiver<Result<Vec<u8>>>,
-    spent: Sender<Vec<u8>>,
-    chunk: Vec<u8>,
+    pack: PackWriter<'a>,
+    chunks: Receiver<Result<Chunk>>,
+    spent: Sender<Chunk>,
+    chunk: Chunk,
     consumed: usize,
-    written: u64,
-    crc: crc32fast::Hasher,
 }
 
 impl<I: Input> BufRead for Packing<'_, I> {
@@ -135,14 +139,12 @@ impl<I: Input> BufRead for Packing<'_, I> {
         {
             let _ = self.spent.send(std::mem::replace(&mut self.chunk, next?));
             self.consumed = 0;
-            let end = self.written + self.chunk.len() as u64;
+            let end = self.pack.written + self.chunk.len() as u64;
             if end > MAX_UNPACKED_BYTES {
                 return Err(Cause::Damaged.fault("the archive unpacks to more than the limit of 1 TiB").into());
             }
             self.input.reserve(end)?;
-            self.crc.update(&self.chunk);
-            self.pack.write_all_at(&self.chunk, self.written).map_err(Fault::from)?;
-            self.written = end;
+            self.pack.append(&self.chunk).map_err(Fault::from)?;
         }
         Ok(&self.chunk[self.consumed..])
     }

@@ -162,6 +162,16 @@ impl Blob {
         end.ok_or_else(super::extents::replaced)
     }
 
+    /// For a reader that is likely to want what lies on either side next.
+    pub async fn want_with_surroundings(self: &Arc<Self>, range: Range<u64>) -> Result<()> {
+        let around = async {
+            if !self.is_whole() && self.sponsor.wants_all() {
+                self.advance(|state| state.schedule.note_spot(&range));
+            }
+        };
+        tokio::join!(biased; self.want(range.clone(), Level::Written), around).0
+    }
+
     pub async fn finish(self: &Arc<Self>) -> Result<()> {
         self.want(self.everything(), Level::Proven).await
     }

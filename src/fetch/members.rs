@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
@@ -12,9 +13,12 @@ use crate::archive::{Tree, Zipped};
 use crate::error::{Cause, Fault, Result};
 use crate::worker::{Call, Job, Outcome, Piece};
 
-/// A trip to the worker costs as much as inflating tens of kilobytes, so small neighbours come along.
-const BATCH_BYTES: u64 = 128 << 10;
-const BATCH_MEMBERS: u32 = 32;
+/// A trip to the worker costs more than inflating a small member, and neighbours are often read together. So after a
+/// miss the small members around it are inflated too, on another processor.
+const NEIGHBOURS_BEFORE: u32 = 24;
+const NEIGHBOURS_AFTER: u32 = 48;
+const NEIGHBOUR_BYTES: u64 = 256 << 10;
+const BATCH_BYTES: u64 = 768 << 10;
 
 #[derive(Default)]
 pub struct Extractions {
@@ -37,31 +41,43 @@ impl Unpacked {
     pub(super) async fn extract(self: &Arc<Self>, tree: &Arc<Tree>, index: u32) -> Result<()> {
         let damage = || self.extractions.damaged.lock().get(&index).cloned().map_or(Ok(()), Err);
         damage()?;
-        self.blob.want(tree.zipped[index as usize].raw.clone(), Level::Written).await?;
-        if let Some(task) = self.start_batch(tree, index) {
+        let (member, started) = (&tree.zipped[index as usize], Instant::now());
+        self.blob.want_with_surroundings(member.raw.clone()).await?;
+        let fetching = started.elapsed();
+        let task = self.start_batch(tree, vec![index]);
+        let (this, members) = (self.clone(), tree.clone());
+        tokio::spawn(async move { drop(this.start_batch(&members, this.neighbours(&members, index))) });
+        if let Some(task) = task {
             task.await?;
         }
+        let (fetch_us, inflate_us) = (fetching.as_micros(), (started.elapsed() - fetching).as_micros());
+        tracing::debug!(raw = ?member.raw, fetch_us, inflate_us, path = ?tree.path_of(member), "a reader waited for a member");
         damage()
     }
 
-    fn start_batch(self: &Arc<Self>, tree: &Arc<Tree>, first: u32) -> Option<Task<()>> {
-        let mut running = self.extractions.running.lock();
-        if let Some(task) = running.get(&first) {
-            return Some(task.clone());
-        }
-        let extracted = |member: &Zipped| self.pack.covers(&member.pack, Level::Proven);
-        if extracted(&tree.zipped[first as usize]) {
-            return None;
-        }
-        let (mut batch, mut bytes) = (Vec::new(), 0);
-        for (index, member) in (first..first + BATCH_MEMBERS).zip(&tree.zipped[first as usize..]) {
-            bytes += member.pack.end.saturating_sub(member.pack.start);
-            if index > first && (bytes > BATCH_BYTES || !self.blob.extents.covers(&member.raw, Level::Written)) {
-                break;
-            }
-            if !running.contains_key(&index) && !extracted(member) {
-                batch.push(index);
-            }
+    fn neighbours(&self, tree: &Tree, index: u32) -> Vec<u32> {
+        let around =
+            (index + 1..index + NEIGHBOURS_AFTER).chain((index.saturating_sub(NEIGHBOURS_BEFORE)..index).rev());
+        let mut budget = BATCH_BYTES;
+        let mut affordable = |member: &Zipped| {
+            let size = member.pack.end.saturating_sub(member.pack.start);
+            let wanted = size <= NEIGHBOUR_BYTES.min(budget)
+                && !self.pack.covers(&member.pack, Level::Proven)
+                && self.blob.extents.covers(&member.raw, Level::Written);
+            budget -= if wanted { size } else { 0 };
+            wanted
+        };
+        around.filter(|other| tree.zipped.get(*other as usize).is_some_and(&mut affordable)).collect()
+    }
+
+    /// Starts on those of `batch` that are not done or under way. Returns the task that has the first, if any has.
+    fn start_batch(self: &Arc<Self>, tree: &Arc<Tree>, mut batch: Vec<u32>) -> Option<Task<()>> {
+        let (mut running, first) = (self.extractions.running.lock(), *batch.first()?);
+        batch.retain(|index| {
+            !running.contains_key(index) && !self.pack.covers(&tree.zipped[*index as usize].pack, Level::Proven)
+        });
+        if batch.is_empty() {
+            return running.get(&first).cloned();
         }
         let (this, tree, indices) = (self.clone(), tree.clone(), batch.clone());
         let task = start_task(async move {
@@ -70,7 +86,7 @@ impl Unpacked {
             result
         });
         running.extend(batch.into_iter().map(|index| (index, task.clone())));
-        Some(task)
+        running.get(&first).cloned()
     }
 
     async fn extract_batch(&self, tree: &Tree, indices: &[u32]) -> Result<()> {

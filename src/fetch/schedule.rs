@@ -14,6 +14,8 @@ pub const SMALL_FILE: u64 = 1 << 20;
 const MAX_READAHEAD: u64 = 64 << 20;
 /// Wanting more than this at once is bulk work, not a waiting reader.
 const MAX_URGENT: u64 = 64 << 20;
+const SPOT_RADIUS: u64 = 3 << 20;
+const SPOT_LANES: usize = 12;
 const FILL_LANES: usize = 6;
 const MAX_LANES: usize = 16;
 
@@ -29,11 +31,22 @@ pub struct Schedule {
     /// The latest run of consecutive reads.
     run: Range<u64>,
     ahead: Range<u64>,
+    /// Around the latest scattered read.
+    spot: Range<u64>,
 }
 
 impl Schedule {
     pub fn new(size: u64) -> Self {
-        Self { size, claimed: RangeSet::new(), lanes: 0, cursor: 0, piece: MIN_PIECE, run: 0..0, ahead: 0..0 }
+        Self {
+            size,
+            claimed: RangeSet::new(),
+            lanes: 0,
+            cursor: 0,
+            piece: MIN_PIECE,
+            run: 0..0,
+            ahead: 0..0,
+            spot: 0..0,
+        }
     }
 
     /// Reads ahead by as much as has been read in sequence.
@@ -42,6 +55,10 @@ impl Schedule {
         self.run = if continues { self.run.start..self.run.end.max(read.end) } else { read.clone() };
         let length = if read.start > self.run.start { (self.run.end - self.run.start).min(MAX_READAHEAD) } else { 0 };
         self.ahead = self.run.end..self.size.min(self.run.end + length);
+    }
+
+    pub fn note_spot(&mut self, read: &Range<u64>) {
+        self.spot = read.start.saturating_sub(SPOT_RADIUS)..self.size.min(read.end.saturating_add(SPOT_RADIUS));
     }
 
     fn ahead_length(&self) -> u64 {
@@ -82,6 +99,9 @@ impl Schedule {
             self.cursor = wanted.end;
             let share = ((wanted.end - wanted.start) / 4).next_multiple_of(ALIGNMENT);
             return Some(cut(gap, share.clamp(SMALL_FILE, MAX_PIECE)));
+        }
+        if let Some(gap) = self.first_gap(written, &self.spot).filter(|_| fill && self.lanes < SPOT_LANES) {
+            return Some(cut(gap, SMALL_FILE));
         }
         if self.lanes >= FILL_LANES {
             return None;
@@ -127,6 +147,7 @@ mod tests {
                 let start = random.u64(..size);
                 let wanted = start..size.min(start + random.u64(1..3 << 20));
                 schedule.note_read(&wanted);
+                schedule.note_spot(&wanted);
                 while let Some(range) = schedule.next(&written, std::iter::once(wanted.clone()), true, true) {
                     fetched += range.end - range.start;
                     schedule.claim(range.clone());

@@ -53,7 +53,9 @@ pub(super) fn negotiate(area: Area, config: &mut KernelConfig) {
     wanted |= match area {
         Area::Files => InitFlags::empty(),
         Area::Archives => InitFlags::FUSE_DO_READDIRPLUS | InitFlags::FUSE_CACHE_SYMLINKS,
-        Area::Containers => InitFlags::FUSE_ATOMIC_O_TRUNC | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP,
+        Area::Containers => {
+            InitFlags::FUSE_CACHE_SYMLINKS | InitFlags::FUSE_ATOMIC_O_TRUNC | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP
+        }
     };
     if area != Area::Archives && rustix::process::geteuid().is_root() {
         wanted |= InitFlags::FUSE_PASSTHROUGH;
