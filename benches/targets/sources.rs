@@ -30,7 +30,9 @@ pub fn hdfs(inputs: &Inputs) {
     let (source, work) = (concat!(env!("CARGO_MANIFEST_DIR"), "/benches/targets/HadoopPeer.java"), node.path("work"));
     let java = format!("exec java -cp \"$HADOOP_CONF_DIR:{}\" '{source}'", class_path().unwrap().trim());
     let mut jvm = node.sh(&java).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    let mut answers = BufReader::new(jvm.stdout.take().unwrap()).lines().map(Result::unwrap);
+    // Hadoop logs to the same stream.
+    let lines = BufReader::new(jvm.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let mut answers = lines.filter(|line| ["with", "without", "done"].contains(&line.as_str()));
     let native = answers.next().unwrap();
     let peer = RefCell::new((jvm.stdin.take().unwrap(), answers));
     let ask = |command: &str, name: &str| {

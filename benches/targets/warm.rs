@@ -17,19 +17,20 @@ fn read_all(path: &Path, buffer: &mut [u8]) {
 pub fn environment(inputs: &Inputs) {
     let node = Node::start();
     let local = node.path("local");
-    // The local copy is behind a symlink too, as YARN's is.
+    // The local copy is laid out as YARN's is, behind a symlink to a path as deep as ours.
+    let (archive, copy) = (inputs.directory.join("env.tgz"), node.path("yarn/nm-local-dir/filecache/10/env.tgz"));
     node.sh(&format!(
-        "mkdir local copy; tar -xf {}/env.tgz -C copy; ln -s $PWD/copy local/venv",
-        inputs.directory.display()
+        "mkdir -p local {0}; tar -xf {1} -C {0}; ln -s {0} local/venv",
+        copy.display(),
+        archive.display()
     ))
     .ok();
     let [tgz, zip] = ["tgz", "zip"].map(|format| {
         node.create(&format!("--fetch eager --archives {}#venv", inputs.store.url(&format!("env.{format}"))))
     });
-    let files =
-        walkdir::WalkDir::new(node.path("copy")).into_iter().map(Result::unwrap).filter(|it| it.file_type().is_file());
+    let files = walkdir::WalkDir::new(&copy).into_iter().map(Result::unwrap).filter(|it| it.file_type().is_file());
     let members: Vec<PathBuf> =
-        files.map(|it| Path::new("venv").join(it.path().strip_prefix(node.path("copy")).unwrap())).collect();
+        files.map(|it| Path::new("venv").join(it.path().strip_prefix(&copy).unwrap())).collect();
 
     let job =
         |directory: &Path| timed(|| drop(node.sh(JOB).env("PYTHONDONTWRITEBYTECODE", "1").current_dir(directory).ok()));
