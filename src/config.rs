@@ -44,8 +44,28 @@ pub struct Config {
     pub max_bandwidth: Option<ByteSize>,
     /// Requests to remote sources that may be open at once.
     pub max_connections: Option<std::num::NonZeroUsize>,
+    /// Where to serve Prometheus metrics. Absent: they are off the network.
+    pub metrics_address: Option<std::net::SocketAddr>,
+    pub log_format: LogFormat,
+    pub log_level: LogLevel,
     /// Whether a cloud's metadata service may be asked for credentials.
     pub instance_credentials: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    Info,
+    Debug,
 }
 
 /// A size would otherwise travel between processes as rounded text.
@@ -74,6 +94,9 @@ impl Default for Config {
             public_prefixes: Vec::new(),
             max_bandwidth: None,
             max_connections: None,
+            metrics_address: None,
+            log_format: LogFormat::Text,
+            log_level: LogLevel::Info,
             instance_credentials: false,
         }
     }

@@ -57,6 +57,16 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
+    /// Switch a running node to its binary and config as they are now on disk; tasks notice nothing
+    Reload {
+        /// Use this binary instead of the one at the path that the node was started from
+        #[arg(long, value_name = "FILE")]
+        binary: Option<PathBuf>,
+    },
+    /// Check that this machine and its node can serve, and say how to fix what cannot
+    Doctor,
+    /// Explain a path in a container: where it leads, or why it does not open
+    Why { path: PathBuf },
     /// Show entries, with their sources, versions and states
     Ls {
         /// A container, or a path in one [default: the current container, else all of yours]
@@ -66,8 +76,16 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print the node's metrics in Prometheus's text format
+    Metrics,
+    /// Write man pages and shell completions into a directory, for packages
+    #[command(hide = true)]
+    Manuals { directory: PathBuf },
     /// Show the node and its cache
     Status {
+        /// Keep it up to date until interrupted
+        #[arg(long)]
+        watch: bool,
         /// Print JSON
         #[arg(long)]
         json: bool,

@@ -2,14 +2,19 @@
 
 mod arguments;
 mod container;
+mod doctor;
 mod links;
+mod manuals;
 mod node;
 mod output;
+mod reload;
 mod report;
 mod resources;
 mod run;
 mod stage;
+mod status;
 mod terminal;
+mod why;
 
 use std::process::ExitCode;
 
@@ -65,7 +70,12 @@ fn dispatch(Arguments { mount, command }: Arguments) -> Result<ExitCode> {
         Command::Mount(arguments) => node::mount(arguments),
         Command::Unmount { directory, drain, force } => node::unmount(&directory, drain, force),
         Command::Ls { target, json } => report::entries(&client()?, target.as_deref(), json),
-        Command::Status { json } => report::status(&client()?, json),
+        Command::Status { json, watch } => status::show(&client()?, json, watch),
+        Command::Metrics => status::metrics(&client()?),
+        Command::Why { path } => why::explain(&client()?, &path),
+        Command::Doctor => doctor::check(mount.as_deref()),
+        Command::Manuals { directory } => manuals::write(&directory),
+        Command::Reload { binary } => reload::reload(&client()?, binary),
         Command::Cache(command) => match command {
             CacheCommand::List { json } => report::resources(&client()?, json),
             CacheCommand::Evict { ids } => report::evict(&client()?, &Request::Evict { ids }),

@@ -32,7 +32,15 @@ pub fn mount(arguments: MountArguments) -> Result<()> {
         config.cache_dirs.push(if system { SYSTEM_CACHE.into() } else { personal::default_cache_dir()? });
     }
     config.target_size = arguments.target_size.unwrap_or(config.target_size);
-    let settings = Settings { directory: std::path::absolute(&arguments.directory)?, config, personal: false };
+    let (directory, config_file) =
+        (std::path::absolute(&arguments.directory)?, arguments.config.map(std::path::absolute).transpose()?);
+    let settings = Settings {
+        directory,
+        config,
+        config_file,
+        target_size: arguments.target_size.map(|size| size.0),
+        personal: false,
+    };
     if arguments.foreground {
         return node::supervisor::run(settings, false, || {});
     }

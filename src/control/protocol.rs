@@ -106,6 +106,10 @@ pub enum Request {
         directory: PathBuf,
         bytes: u64,
     },
+    /// The path of the binary that now serves. The supervisor answers, once it does.
+    Reload {
+        binary: Option<PathBuf>,
+    },
     /// The connection closes when the node is gone.
     Unmount(Unmount),
 }

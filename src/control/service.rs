@@ -30,6 +30,9 @@ const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
 /// Ends the node. The connection, if any, stays open until it is gone.
 pub type Leave = Box<dyn Fn(Option<&UnixStream>) + Send + Sync>;
 
+/// Hands the node and the connection over to a new server. It returns only if that is refused.
+pub type Reload = Box<dyn Fn(Option<PathBuf>, &UnixStream) -> Fault + Send + Sync>;
+
 pub struct Service {
     pub cache: Arc<Cache>,
     pub containers: Arc<Containers>,
@@ -39,6 +42,7 @@ pub struct Service {
     pub service_uids: Vec<u32>,
     pub runtime: Handle,
     pub leave: Leave,
+    pub reload: Reload,
     pub activity: Mutex<Activity>,
 }
 
@@ -216,6 +220,10 @@ impl Service {
                 let disks = self.cache.disks.iter().filter(|disk| disk.directory == directory);
                 disks.for_each(|disk| self.cache.free(disk, bytes, ""));
                 plain(())
+            }
+            Request::Reload { binary } => {
+                caller.require_administrator("reload it")?;
+                Err((self.reload)(binary, connection))
             }
             Request::Unmount(how) => plain(self.prepare_to_leave(how, caller, connection)?),
         }

@@ -17,12 +17,15 @@ use serde::{Deserialize, Serialize};
 pub use launch::{launch, serve_launched};
 pub use mounts::clear_dead;
 
-use crate::config::Config;
+use crate::config::{Config, LogFormat, LogLevel};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Settings {
     pub directory: PathBuf,
+    /// What the file and the options below gave when they were last read.
     pub config: Config,
+    pub config_file: Option<PathBuf>,
+    pub target_size: Option<u64>,
     /// Started on demand: it serves only its owner, and leaves when idle.
     pub personal: bool,
 }
@@ -34,12 +37,18 @@ impl Settings {
     }
 }
 
-/// Logs to standard error, at the level in `SIDEFS_LOG`.
-fn start_logging() {
+/// Logs to standard error.
+fn start_logging(config: &Config) {
     use tracing_subscriber::{filter::Targets, prelude::*};
-    let level = std::env::var("SIDEFS_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(tracing::Level::INFO);
+    let level = match config.log_level {
+        LogLevel::Error => tracing::Level::ERROR,
+        LogLevel::Warn => tracing::Level::WARN,
+        LogLevel::Info => tracing::Level::INFO,
+        LogLevel::Debug => tracing::Level::DEBUG,
+    };
     let targets = Targets::new().with_target("sidefs", level).with_default(tracing::Level::ERROR);
     let output = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_ansi(false);
+    let output = if config.log_format == LogFormat::Json { output.json().boxed() } else { output.boxed() };
     let _ = tracing_subscriber::registry().with(output).with(targets).try_init();
 }
 

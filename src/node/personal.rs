@@ -68,5 +68,11 @@ pub fn directory() -> Result<PathBuf> {
 }
 
 pub fn start(directory: &Path) -> Result<()> {
-    launch(&Settings { directory: directory.to_owned(), config: config()?, personal: true })
+    launch(&Settings {
+        directory: directory.to_owned(),
+        config: config()?,
+        config_file: variable("SIDEFS_CONFIG").map(std::path::absolute).transpose()?,
+        target_size: None,
+        personal: true,
+    })
 }

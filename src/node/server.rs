@@ -50,11 +50,11 @@ impl Observer for Kernel {
 
 pub fn serve() -> Result<()> {
     let link = wire::parent_link()?;
-    let (handover, descriptors) = wire::receive(&link)?;
+    let (handover, descriptors): (Handover, _) = wire::receive(&link)?;
     let supervisor = Arc::new(Supervisor(link.into()));
     rustix::process::umask(0o077.into());
     stop_signals().thread_block().map_err(Fault::other)?;
-    start_logging();
+    start_logging(&handover.settings.config);
     // A thread that panics may leave a reader unanswered; a fresh server answers it.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -109,6 +109,7 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
         service_uids,
         runtime: tokio::runtime::Handle::current(),
         leave: Box::new(leave),
+        reload: Box::new(|_, _| Fault::other("not supported")),
         activity: Default::default(),
     });
     let serve = |area, device: &OwnedFd, opens| {

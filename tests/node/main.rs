@@ -2,9 +2,11 @@
 #![allow(clippy::unwrap_used)]
 
 mod archives;
+mod debugging;
 mod differential;
 mod eviction;
 mod fetching;
+mod installing;
 mod jobs;
 mod lifecycle;
 mod mounting;

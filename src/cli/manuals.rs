@@ -1,0 +1,3 @@
+pub fn write(_directory: &std::path::Path) -> crate::error::Result<()> {
+    Ok(())
+}

@@ -1,0 +1,3 @@
+pub fn explain(_client: &crate::control::Client, _path: &std::path::Path) -> crate::error::Result<()> {
+    Ok(())
+}

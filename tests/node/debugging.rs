@@ -1,0 +1,1 @@
+//! Seeing inside: `why`, attributes, status, progress and metrics.

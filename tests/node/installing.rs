@@ -1,0 +1,1 @@
+//! Mount helpers, the package and `doctor`.
