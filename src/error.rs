@@ -31,11 +31,13 @@ pub struct Fault {
     pub cause: Cause,
     pub message: String,
     pub hint: Option<String>,
+    /// How long the source asked to be left alone.
+    pub retry_after: Option<std::time::Duration>,
 }
 
 impl Cause {
     pub fn fault(self, message: impl Into<String>) -> Fault {
-        Fault { cause: self, message: message.into(), hint: None }
+        Fault { cause: self, message: message.into(), hint: None, retry_after: None }
     }
 
     pub fn errno(self) -> i32 {

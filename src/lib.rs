@@ -13,6 +13,8 @@ mod control;
 mod error;
 mod fetch;
 mod fs;
+#[cfg(test)]
+mod fuzz;
 mod node;
 mod resource;
 mod source;

@@ -9,7 +9,16 @@ use std::process::{Command, Stdio};
 
 /// This same binary in one of its hidden roles, with `link` as its standard input.
 pub fn own_program(role: &str, link: UnixStream) -> Command {
-    let mut command = Command::new("/proc/self/exe");
+    program("/proc/self/exe", role, link)
+}
+
+/// As [`own_program`], for another build of it.
+pub fn other_program(binary: BorrowedFd<'_>, role: &str, link: UnixStream) -> Command {
+    program(&format!("/proc/self/fd/{}", binary.as_raw_fd()), role, link)
+}
+
+fn program(path: &str, role: &str, link: UnixStream) -> Command {
+    let mut command = Command::new(path);
     command.arg0("sidefs").args(["internal", role]).stdin(OwnedFd::from(link)).stdout(Stdio::null()).current_dir("/");
     command
 }
@@ -78,4 +87,18 @@ pub async fn readable(descriptor: OwnedFd) -> io::Result<()> {
     let registered =
         unsafe { tokio::io::unix::AsyncFd::register_with_interest(descriptor, tokio::io::Interest::READABLE) };
     registered?.readable().await.map(drop)
+}
+
+/// The kernel refuses a read lease on a file that anything has open for writing.
+pub fn is_open_for_writing(path: &std::path::Path) -> bool {
+    let flags = rustix::fs::OFlags::RDONLY
+        | rustix::fs::OFlags::NOFOLLOW
+        | rustix::fs::OFlags::NONBLOCK
+        | rustix::fs::OFlags::CLOEXEC;
+    let Ok(file) = rustix::fs::open(path, flags, rustix::fs::Mode::empty()) else { return false };
+    // Breaking the lease in the moment before it is dropped would send this signal, which is fatal by default.
+    let _ = nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGIO).thread_block();
+    // SAFETY: the call takes only integers, and the lease ends with the descriptor.
+    let status = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) };
+    status < 0 && io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN)
 }

@@ -7,6 +7,7 @@ mod cold;
 #[allow(dead_code, reason = "shared with the tests")]
 #[path = "../../tests/sources/hadoop_cluster.rs"]
 mod hadoop_cluster;
+mod kills;
 mod measure;
 mod node;
 #[allow(dead_code, reason = "shared with the tests")]
@@ -36,7 +37,7 @@ fn main() {
     let directory = PathBuf::from(std::env::var_os("SIDEFS_BENCH_INPUTS").expect("run this through `scripts/bench`"));
     let store = Origin::serving(&directory, Quirks { link: Some(Link::STORE), ..Quirks::default() });
     let inputs = Inputs { directory, store };
-    let sections: [(&str, Section); 11] = [
+    let sections: [(&str, Section); 12] = [
         ("cold-env", cold::environment),
         ("cold-file", cold::whole_file),
         ("cold-seek", cold::seek),
@@ -46,6 +47,7 @@ fn main() {
         ("start", node::start),
         ("scratch", node::scratch),
         ("evict", node::evict),
+        ("kills", kills::pauses),
         ("hdfs", sources::hdfs),
         ("s3", sources::s3),
     ];

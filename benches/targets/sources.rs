@@ -24,6 +24,7 @@ fn cold_script(node: &Node, script: &str) -> Sample {
 pub fn hdfs(inputs: &Inputs) {
     let cluster = Hadoop::for_benchmark().unwrap();
     let (node, hdfs) = (cluster.node(""), cluster.via("hdfs"));
+    node.allow(std::time::Duration::from_secs(3600));
     for name in ["big", "env.tgz"] {
         cluster.run(&["put", &format!("/{name}"), inputs.directory.join(name).to_str().unwrap()]);
     }

@@ -112,7 +112,10 @@ impl Builder {
         if parts(path).any(|part| part == b"..") {
             return Err(refused_member(path, "would leave the archive's root"));
         }
-        if path.len() > MAX_PATH_BYTES || parts(path).any(|part| part.len() > MAX_NAME_BYTES) || path.contains(&0) {
+        if path.len() > MAX_PATH_BYTES {
+            return Err(refused_member(&path[..64], format!("starts a path longer than {MAX_PATH_BYTES} bytes")));
+        }
+        if parts(path).any(|part| part.len() > MAX_NAME_BYTES) || path.contains(&0) {
             return Err(refused_member(path, "has a name that Linux does not allow"));
         }
         let Some(name) = parts(path).next_back() else { return Ok(None) };
@@ -167,7 +170,7 @@ impl Builder {
 
     fn check_count(&self) -> Result<()> {
         if self.tree.nodes.len().max(self.links.len()) >= Tree::MAX_NODES {
-            return Err(Cause::Damaged.fault(format!("the archive has more than {} members", Tree::MAX_NODES)));
+            return Err(super::too_many_members());
         }
         Ok(())
     }

@@ -23,6 +23,10 @@ fn damaged(reason: impl std::fmt::Display) -> Fault {
     Cause::Damaged.fault(format!("the archive is damaged: {reason}"))
 }
 
+fn too_many_members() -> Fault {
+    Cause::Damaged.fault(format!("the archive has more than {} members", Tree::MAX_NODES))
+}
+
 fn cut_off() -> Fault {
     Cause::Damaged.fault("the archive is cut off before its end")
 }

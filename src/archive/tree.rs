@@ -112,7 +112,7 @@ impl From<jiff::Timestamp> for Time {
 
 impl Tree {
     pub const ROOT: u32 = 0;
-    pub const MAX_NODES: usize = 1 << 23;
+    pub const MAX_NODES: usize = 1 << 21;
 
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         postcard::to_stdvec(self).map_err(Fault::other)

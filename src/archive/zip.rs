@@ -53,6 +53,9 @@ pub(super) fn index(input: &impl Input, head: &[u8], name: &str, pattern: Option
     let archive = locator
         .locate_in_reader(Fetching(input), &mut buffer[..TAIL_BYTES as usize], size)
         .map_err(|(_, error)| fetch_fault(error).unwrap_or_else(|_| not_a_zip(head)))?;
+    if archive.entries_hint() > Tree::MAX_NODES as u64 {
+        return Err(super::too_many_members());
+    }
     let directory_offset = archive.directory_offset();
     input.need(directory_offset.min(size)..size)?;
 

@@ -108,6 +108,7 @@ pub enum Command {
 pub enum Role {
     Node,
     Server,
+    Vet,
     Worker,
 }
 

@@ -87,6 +87,7 @@ fn dispatch(Arguments { mount, command }: Arguments) -> Result<ExitCode> {
             match role {
                 Role::Node => crate::node::serve_launched(),
                 Role::Server => crate::node::server::serve(),
+                Role::Vet => crate::node::reload::vet(),
                 Role::Worker => crate::worker::serve(),
             }
         }

@@ -6,7 +6,6 @@ use std::path::Path;
 
 use super::arguments::MountArguments;
 use super::terminal;
-use crate::config::Config;
 use crate::control::{self, Client, Request, Unmount};
 use crate::error::Result;
 use crate::node::{self, Settings, personal};
@@ -23,24 +22,10 @@ pub fn client(mount: Option<&OsStr>) -> Result<Client> {
 }
 
 pub fn mount(arguments: MountArguments) -> Result<()> {
-    let mut config = arguments.config.as_deref().map_or_else(|| Ok(Config::default()), Config::load)?;
-    if !arguments.cache_dirs.is_empty() {
-        config.cache_dirs = arguments.cache_dirs.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
-    }
-    if config.cache_dirs.is_empty() {
-        let system = rustix::process::geteuid().is_root() && std::env::var_os("SIDEFS_CACHE_DIR").is_none();
-        config.cache_dirs.push(if system { SYSTEM_CACHE.into() } else { personal::default_cache_dir()? });
-    }
-    config.target_size = arguments.target_size.unwrap_or(config.target_size);
-    let (directory, config_file) =
-        (std::path::absolute(&arguments.directory)?, arguments.config.map(std::path::absolute).transpose()?);
-    let settings = Settings {
-        directory,
-        config,
-        config_file,
-        target_size: arguments.target_size.map(|size| size.0),
-        personal: false,
-    };
+    let system = rustix::process::geteuid().is_root() && std::env::var_os("SIDEFS_CACHE_DIR").is_none();
+    let default_cache_dir = || if system { Ok(SYSTEM_CACHE.into()) } else { personal::default_cache_dir() };
+    let (config, target_size) = (arguments.config.as_deref(), arguments.target_size.map(|size| size.0));
+    let settings = Settings::new(&arguments.directory, config, &arguments.cache_dirs, target_size, default_cache_dir)?;
     if arguments.foreground {
         return node::supervisor::run(settings, false, || {});
     }

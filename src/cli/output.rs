@@ -4,8 +4,10 @@ use std::ffi::OsString;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
-use rustix::fs::{CWD, RenameFlags};
+use rustix::fs::{CWD, Mode, OFlags, RenameFlags, ResolveFlags};
+use walkdir::WalkDir;
 
 use super::terminal;
 use crate::container::{Ending, Leftovers, delete_tree};
@@ -13,13 +15,16 @@ use crate::control::{Client, Request};
 use crate::error::{During, Fault, Result};
 use crate::text;
 
-/// The renames that put `paths` from `source` into `output`, merging directories that are in both.
-pub fn plan(source: &Path, paths: &[OsString], output: &Path) -> Result<Vec<(PathBuf, PathBuf)>> {
+const WRITER_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What to rename to put `paths` from `source` into `output`, merging directories that are in both.
+pub fn plan(source: &Path, paths: &[OsString], output: &Path) -> Result<Vec<PathBuf>> {
+    std::fs::read_dir(source).during(|| "only the container's user, or root, can read it")?;
     let (mut moves, mut pending) = (Vec::new(), paths.iter().map(PathBuf::from).collect::<Vec<_>>());
     while let Some(path) = pending.pop() {
         let (from, to) = (source.join(&path), output.join(&path));
         match std::fs::symlink_metadata(&to) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => moves.push((from, to)),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => moves.push(path),
             Ok(existing) if existing.is_dir() && from.symlink_metadata()?.is_dir() => {
                 for child in std::fs::read_dir(&from)? {
                     pending.push(path.join(child?.file_name()));
@@ -44,8 +49,7 @@ pub fn check_writable(output: &Path) -> Result<()> {
 pub fn deliver(client: &Client, ending: &Ending, directory: Option<OwnedFd>, output: &Path) -> Result<()> {
     let Some(directory) = directory else { return Ok(()) };
     let (id, kept_at) = (&ending.holder, ending.before.workdir.with_file_name(&ending.holder));
-    let source = PathBuf::from(format!("/proc/{}/fd/{}", std::process::id(), directory.as_raw_fd()));
-    move_all(&source, &ending.leftovers, output).map_err(|fault| {
+    move_all(&directory, &ending.leftovers, output).map_err(|fault| {
         fault.during(format!("Cannot move the task's output to `{}`", output.display())).hint(format!(
             "It is kept in `{}`; fetch it with `sidefs container remove {id} --output DIR`",
             kept_at.display()
@@ -63,15 +67,46 @@ pub fn deliver(client: &Client, ending: &Ending, directory: Option<OwnedFd>, out
     Ok(())
 }
 
-fn move_all(source: &Path, paths: &[OsString], output: &Path) -> Result<()> {
-    for (from, to) in plan(source, paths, output)? {
+/// A path that `cp` can use too.
+fn by_descriptor(directory: &OwnedFd) -> PathBuf {
+    format!("/proc/{}/fd/{}", std::process::id(), directory.as_raw_fd()).into()
+}
+
+/// Gives `action` a path to `relative` that no process left over from the task can redirect with a symlink.
+fn with_fixed_path(source: &OwnedFd, relative: &Path, action: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let (parent, flags) = (Path::new(".").join(relative).with_file_name(""), OFlags::PATH | OFlags::CLOEXEC);
+    let parent = rustix::fs::openat2(source, parent, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+    action(&by_descriptor(&parent).join(relative.file_name().unwrap_or_default()))
+}
+
+fn move_all(source: &OwnedFd, paths: &[OsString], output: &Path) -> Result<()> {
+    let root = by_descriptor(source);
+    for path in plan(&root, paths, output)? {
+        let to = output.join(&path);
         fs_err::create_dir_all(to.parent().unwrap_or(output))?;
-        move_one(&from, &to)?;
+        with_fixed_path(source, &path, |from| move_one(from, &to))?;
     }
     // What is left of merged directories is empty.
-    for path in paths.iter().map(|path| source.join(path)).filter(|path| path.symlink_metadata().is_ok()) {
-        let directories = walkdir::WalkDir::new(path).follow_root_links(false).contents_first(true);
-        directories.into_iter().flatten().for_each(|entry| drop(std::fs::remove_dir(entry.path())));
+    let merged =
+        paths.iter().flat_map(|path| WalkDir::new(root.join(path)).follow_root_links(false).contents_first(true));
+    for entry in merged.flatten() {
+        let relative = entry.path().strip_prefix(&root).unwrap_or(entry.path());
+        let _ = with_fixed_path(source, relative, |directory| Ok(std::fs::remove_dir(directory)?));
+    }
+    Ok(())
+}
+
+/// A copy would miss what a process that outlived the task writes later.
+fn wait_for_writers(tree: &Path) -> Result<()> {
+    let deadline = Instant::now() + WRITER_PATIENCE;
+    for entry in WalkDir::new(tree).follow_root_links(false).into_iter().flatten().filter(|it| it.file_type().is_file())
+    {
+        while crate::sys::is_open_for_writing(entry.path()) {
+            if Instant::now() > deadline {
+                return Err(Fault::other(format!("a process is still writing `{}`", entry.file_name().display())));
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
     }
     Ok(())
 }
@@ -81,6 +116,7 @@ fn move_one(from: &Path, to: &Path) -> Result<()> {
         return Ok(());
     }
     // Another file system, or a read-only directory. `cp` keeps links, modes, times and holes.
+    wait_for_writers(from)?;
     let partial = to.with_file_name(format!(".sidefs-partial-{}", text::random_id::<4>()?));
     let copy = Command::new("cp").args(["-a", "--"]).args([from, &partial]).stdin(Stdio::null()).output();
     let copy = copy.during(|| "cannot run `cp`")?;

@@ -56,16 +56,20 @@ impl State {
 impl Extents {
     pub fn load(path: PathBuf, epoch: Epoch) -> Self {
         let (journal, records) = Journal::load(path.with_added_extension("log"), epoch);
-        let (mut size, mut proven) = (None, RangeSet::new());
+        let (mut size, mut proven, mut unproven) = (None, RangeSet::new(), Vec::new());
         for record in records {
             match record {
                 Record::Size(stated) => size = Some(stated),
                 Record::Proven(piece) => proven.insert(piece.range),
+                Record::Written(piece) => unproven.push(piece),
+                Record::Dropped => unproven.clear(),
                 Record::Epoch(_) | Record::Synced(_) => {}
             }
         }
-        let (generation, written) = (Generation(0), proven.clone());
-        let state = State { generation, size, written, proven, unproven: Vec::new(), journal, closed: false };
+        unproven.retain(|piece| !proven.contains(&piece.range.start));
+        let (generation, mut written) = (Generation(0), proven.clone());
+        written.extend(unproven.iter().map(|piece| piece.range.clone()));
+        let state = State { generation, size, written, proven, unproven, journal, closed: false };
         let extents = Self { path, state: Mutex::new(state) };
         extents.open_intact(&mut extents.state.lock(), false).ok();
         extents
@@ -95,6 +99,16 @@ impl Extents {
         let _ = std::fs::remove_file(&self.path);
         (state.generation, state.size) = (Generation(state.generation.0 + 1), None);
         (state.written, state.proven, state.unproven) = Default::default();
+    }
+
+    fn log(&self, state: &mut State, records: impl IntoIterator<Item = Record>) -> Result<()> {
+        match state.journal.append(records) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                self.reset(state);
+                Err(replaced())
+            }
+            result => Ok(result?),
+        }
     }
 
     fn create(&self, state: &mut State) -> Result<File> {
@@ -143,6 +157,7 @@ impl Extents {
             return Err(replaced());
         }
         if !piece.range.is_empty() {
+            self.log(&mut state, [Record::Written(piece.clone())])?;
             state.written.insert(piece.range.clone());
             state.unproven.push(piece);
         }
@@ -164,11 +179,7 @@ impl Extents {
         if state.generation != generation || self.open_intact(&mut state, false)?.is_none() {
             return Err(replaced());
         }
-        if !state.journal.path().exists() {
-            self.reset(&mut state);
-            return Err(replaced());
-        }
-        state.journal.append(pieces.iter().cloned().map(Record::Proven))?;
+        self.log(&mut state, pieces.iter().filter(|piece| !piece.range.is_empty()).cloned().map(Record::Proven))?;
         for piece in pieces.iter().filter(|piece| !piece.range.is_empty()) {
             state.written.insert(piece.range.clone());
             state.proven.insert(piece.range.clone());
@@ -184,6 +195,9 @@ impl Extents {
     /// Transfers in flight lose their generation too: they may hold the same doubtful bytes.
     pub fn drop_unproven(&self) {
         let mut state = self.state.lock();
+        if !state.unproven.is_empty() && self.log(&mut state, [Record::Dropped]).is_err() {
+            self.reset(&mut state);
+        }
         (state.written, state.unproven) = (state.proven.clone(), Vec::new());
         state.generation.0 += 1;
     }

@@ -18,7 +18,11 @@ pub struct Epoch(pub u128);
 pub enum Record {
     Epoch(Epoch),
     Size(u64),
+    /// In the file, but not yet known to be the pinned version.
+    Written(Piece),
     Proven(Piece),
+    /// What is only written is void.
+    Dropped,
     /// The first so many records, and the data they describe, are on the disk.
     Synced(u64),
 }
@@ -30,6 +34,8 @@ impl Record {
             Self::Size(size) => (2, *size, 0, 0),
             Self::Proven(piece) => (3, piece.range.start, piece.range.end, piece.crc32),
             Self::Synced(count) => (4, *count, 0, 0),
+            Self::Written(piece) => (5, piece.range.start, piece.range.end, piece.crc32),
+            Self::Dropped => (6, 0, 0, 0),
         };
         let mut bytes =
             [&tag.to_le_bytes()[..], &first.to_le_bytes(), &second.to_le_bytes(), &third.to_le_bytes()].concat();
@@ -43,13 +49,15 @@ impl Record {
         let (first, rest) = rest.split_first_chunk::<8>()?;
         let (second, third) = rest.split_first_chunk::<8>()?;
         let (first, second) = (u64::from_le_bytes(*first), u64::from_le_bytes(*second));
+        let piece = (first < second)
+            .then_some(Piece { range: first..second, crc32: u32::from_le_bytes(*third.first_chunk()?) });
         match u32::from_le_bytes(*tag) {
             1 => Some(Self::Epoch(Epoch(u128::from(second) << 64 | u128::from(first)))),
             2 => Some(Self::Size(first)),
-            3 if first < second => {
-                Some(Self::Proven(Piece { range: first..second, crc32: u32::from_le_bytes(*third.first_chunk()?) }))
-            }
+            3 => piece.map(Self::Proven),
             4 => Some(Self::Synced(first)),
+            5 => piece.map(Self::Written),
+            6 => Some(Self::Dropped),
             _ => None,
         }
     }
@@ -94,8 +102,10 @@ impl Journal {
         let mut file = fs_err::OpenOptions::new().append(true).create(self.length == 0).open(&self.path)?;
         // Cuts off what loading did not trust, or what a failed write left.
         let trusted = self.length * RECORD_BYTES as u64;
-        if file.metadata()?.len() != trusted {
-            file.set_len(trusted)?;
+        match file.metadata()?.len().cmp(&trusted) {
+            std::cmp::Ordering::Greater => file.set_len(trusted)?,
+            std::cmp::Ordering::Less => return Err(io::ErrorKind::NotFound.into()),
+            std::cmp::Ordering::Equal => {}
         }
         let opening = [Record::Synced(self.length), Record::Epoch(self.epoch)].into_iter().filter(|_| !self.in_epoch);
         let bytes: Vec<u8> = opening.chain(records).flat_map(|record| record.encode()).collect();

@@ -7,16 +7,19 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use crate::error::{Cause, Fault, Result};
 
 const FIRST_DELAY: Duration = Duration::from_millis(25);
+/// How long one step waits in all for a source that says when to come back.
+const MAX_ASKED_WAIT: Duration = Duration::from_secs(15);
 const RETRIES: usize = 7;
 
 pub struct Retry {
     delays: ExponentialBackoff,
+    patience: Duration,
 }
 
 impl Default for Retry {
     fn default() -> Self {
         let policy = ExponentialBuilder::new().with_min_delay(FIRST_DELAY).with_max_times(RETRIES).with_jitter();
-        Self { delays: policy.build() }
+        Self { delays: policy.build(), patience: MAX_ASKED_WAIT }
     }
 }
 
@@ -34,7 +37,9 @@ impl Retry {
             let message = format!("{}, {} times in a row", fault.message, RETRIES + 1);
             return Err(Fault { cause: Cause::Other, message, ..fault });
         };
-        tokio::time::sleep(delay).await;
+        let asked = fault.retry_after.unwrap_or_default().min(self.patience);
+        self.patience -= asked;
+        tokio::time::sleep(delay.max(asked)).await;
         Ok(())
     }
 }

@@ -2,20 +2,31 @@
 
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::Settings;
 use crate::error::Result;
 use crate::fs::Area;
 use crate::fs::session::Greeting;
 use crate::wire;
 
+/// Of everything in this file, and of the ledger of opens. A reload cannot cross a change of it.
+pub const LINK_VERSION: u32 = 1;
+
+/// What a server is started from.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Edition {
+    pub binary: PathBuf,
+    /// [`super::Settings`], which a server may know better than its older supervisor.
+    pub settings: serde_json::Value,
+}
+
 /// Comes with these descriptors: control socket, `files/`, `archives/`, ledger of opens, lifeline, cache locks.
 #[derive(Serialize, Deserialize)]
 pub struct Handover {
-    pub settings: Settings,
+    pub edition: Edition,
     pub greeting: Greeting,
     /// Another server has served these mounts.
     pub successor: bool,
@@ -37,6 +48,8 @@ pub enum Notice {
         id: String,
         keep_root: bool,
     },
+    /// The server is about to end. Attached are its successor's binary, and the client that asked.
+    Reloading(Edition),
     /// The node is to end. An attached descriptor is kept open until it has.
     Leaving,
 }

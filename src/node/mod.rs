@@ -7,10 +7,12 @@ mod launch;
 mod link;
 mod mounts;
 pub mod personal;
+pub mod reload;
 pub mod server;
+mod succession;
 pub mod supervisor;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +20,7 @@ pub use launch::{launch, serve_launched};
 pub use mounts::clear_dead;
 
 use crate::config::{Config, LogFormat, LogLevel};
+use crate::error::Result;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Settings {
@@ -26,11 +29,34 @@ pub struct Settings {
     pub config: Config,
     pub config_file: Option<PathBuf>,
     pub target_size: Option<u64>,
+    /// As the file had them at the start, whatever the options made of them.
+    pub cache_dirs_in_file: Vec<PathBuf>,
     /// Started on demand: it serves only its owner, and leaves when idle.
     pub personal: bool,
 }
 
 impl Settings {
+    /// `cache_dirs` and `target_size` override the file. Without any, `default_cache_dir` is asked.
+    pub fn new(
+        directory: &Path,
+        config_file: Option<&Path>,
+        cache_dirs: &[PathBuf],
+        target_size: Option<u64>,
+        default_cache_dir: impl FnOnce() -> Result<PathBuf>,
+    ) -> Result<Self> {
+        let mut config = config_file.map_or_else(|| Ok(Config::default()), Config::load)?;
+        let cache_dirs_in_file = config.cache_dirs.clone();
+        if !cache_dirs.is_empty() {
+            config.cache_dirs = cache_dirs.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
+        } else if config.cache_dirs.is_empty() {
+            config.cache_dirs.push(default_cache_dir()?);
+        }
+        config.target_size = target_size.map_or(config.target_size, bytesize::ByteSize);
+        let (directory, config_file) =
+            (std::path::absolute(directory)?, config_file.map(std::path::absolute).transpose()?);
+        Ok(Self { directory, config, config_file, target_size, cache_dirs_in_file, personal: false })
+    }
+
     /// Whether it serves every user.
     pub fn is_shared(&self) -> bool {
         !self.personal && rustix::process::geteuid().is_root()

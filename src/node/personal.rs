@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use etcetera::BaseStrategy;
 
 use super::{Settings, launch};
-use crate::config::Config;
 use crate::error::{During, Fault, Result};
 use crate::text;
 
@@ -27,12 +26,12 @@ pub fn default_cache_dir() -> Result<PathBuf> {
     Ok(base.cache_dir().join("sidefs").join(rustix::system::uname().nodename().to_string_lossy().as_ref()))
 }
 
-fn config() -> Result<Config> {
-    let mut config = variable("SIDEFS_CONFIG").map_or_else(|| Ok(Config::default()), |path| Config::load(&path))?;
-    if config.cache_dirs.is_empty() || variable("SIDEFS_CACHE_DIR").is_some() {
-        config.cache_dirs = vec![default_cache_dir()?];
-    }
-    Ok(config)
+fn settings(directory: &Path) -> Result<Settings> {
+    let (config, cache_dirs) = (variable("SIDEFS_CONFIG"), Vec::from_iter(variable("SIDEFS_CACHE_DIR")));
+    Ok(Settings {
+        personal: true,
+        ..Settings::new(directory, config.as_deref(), &cache_dirs, None, default_cache_dir)?
+    })
 }
 
 /// What a node started from here would die with. A scheduler ends a job by its control group or its process tree, so
@@ -58,7 +57,7 @@ pub fn directory() -> Result<PathBuf> {
             .hint("Remove it, or start a node elsewhere with `sidefs mount` and set `SIDEFS_MOUNT`"));
     }
     // By inode and birth, so that a cache which was deleted and made again gets a new node.
-    let cache = config()?.cache_dirs.swap_remove(0);
+    let cache = settings(&parent)?.config.cache_dirs.swap_remove(0);
     builder
         .create(&cache)
         .during(|| format!("Cannot make the cache directory `{}`", cache.display()))
@@ -68,11 +67,5 @@ pub fn directory() -> Result<PathBuf> {
 }
 
 pub fn start(directory: &Path) -> Result<()> {
-    launch(&Settings {
-        directory: directory.to_owned(),
-        config: config()?,
-        config_file: variable("SIDEFS_CONFIG").map(std::path::absolute).transpose()?,
-        target_size: None,
-        personal: true,
-    })
+    launch(&settings(directory)?)
 }

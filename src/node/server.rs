@@ -11,7 +11,7 @@ use std::time::Duration;
 use fuser::Notifier;
 
 use super::link::{Handover, Notice, Supervisor};
-use super::{Settings, start_logging, stop_signals};
+use super::{Settings, reload, start_logging, stop_signals};
 use crate::cache::{Cache, Disk, Observer, Readers, Resource};
 use crate::container::Containers;
 use crate::control::Service;
@@ -54,7 +54,6 @@ pub fn serve() -> Result<()> {
     let supervisor = Arc::new(Supervisor(link.into()));
     rustix::process::umask(0o077.into());
     stop_signals().thread_block().map_err(Fault::other)?;
-    start_logging(&handover.settings.config);
     // A thread that panics may leave a reader unanswered; a fresh server answers it.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -72,7 +71,9 @@ pub fn serve() -> Result<()> {
 }
 
 fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Supervisor>) -> Result<Arc<Service>> {
-    let Handover { settings, greeting, successor } = handover;
+    let Handover { edition, greeting, successor } = handover;
+    let settings: Settings = serde_json::from_value(edition.settings.clone()).map_err(Fault::other)?;
+    start_logging(&settings.config);
     let locks = descriptors.split_off(descriptors.len().min(5));
     let [listener, files, archives, ledger, lifeline] =
         <[OwnedFd; 5]>::try_from(descriptors).map_err(|_| Fault::other("the supervisor sent too few descriptors"))?;
@@ -82,10 +83,10 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
     });
 
     let (config, shared) = (&settings.config, settings.is_shared());
-    let service_uids = config.service_users.iter().map(|name| Ok(users::find(name)?.uid)).collect::<Result<_>>()?;
+    let (service_uids, readers) = accounts(&settings)?;
     let disks: Vec<Disk> =
         config.cache_dirs.iter().filter_map(|path| Disk::open(path, config).ok()).filter(Disk::check).collect();
-    let cache = Cache::load(config.clone(), disks, readers(&settings)?)?;
+    let cache = Cache::load(config.clone(), disks, readers)?;
     if successor {
         cache.resources().iter().for_each(|it| it.kernel_references.store(UNCOUNTED_REFERENCES, Ordering::Relaxed));
     }
@@ -100,6 +101,14 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
         flushed.commit(true);
         std::process::exit(0);
     };
+    let link = supervisor.clone();
+    let reload = move |binary, client: &UnixStream| {
+        let Err(fault) = match greeting.has_resend() {
+            true => reload::hand_over(&link, &edition, binary, client),
+            false => Err(Fault::other("it needs Linux 6.9 or later").hint("Unmount the node, and mount it again")),
+        };
+        fault.during("Cannot reload")
+    };
     let service = Arc::new(Service {
         cache: cache.clone(),
         containers,
@@ -109,7 +118,7 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
         service_uids,
         runtime: tokio::runtime::Handle::current(),
         leave: Box::new(leave),
-        reload: Box::new(|_, _| Fault::other("not supported")),
+        reload: Box::new(reload),
         activity: Default::default(),
     });
     let serve = |area, device: &OwnedFd, opens| {
@@ -129,6 +138,12 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
     start_upkeep(&service, &settings)?;
     tracing::info!(directory = ?settings.directory, resources = cache.count(), "serving");
     Ok(service)
+}
+
+/// The config's service users, and those who read public sources.
+pub(super) fn accounts(settings: &Settings) -> Result<(Vec<u32>, Readers)> {
+    let service_uids = settings.config.service_users.iter().map(|name| Ok(users::find(name)?.uid));
+    Ok((service_uids.collect::<Result<_>>()?, readers(settings)?))
 }
 
 fn readers(settings: &Settings) -> Result<Readers> {

@@ -1,56 +1,53 @@
-//! The process that owns a node's mounts, and keeps a server running.
+//! The process that owns a node's mounts, its locks and its working directories.
 
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::os::unix::process::ExitStatusExt;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use fuser::{INodeNo, Notifier};
+use fuser::Notifier;
 use parking_lot::Mutex;
-use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal};
+use rustix::process::{Resource, Rlimit, Signal};
 
-use super::link::{Handover, Notice};
 use super::mounts::NodeDirectory;
 use super::{Settings, start_logging, stop_signals};
 use crate::cache::Disk;
+use crate::config::Config;
 use crate::control::{Client, Request};
 use crate::error::{During, Fault, Result};
 use crate::fs::Area;
 use crate::fs::scratch::{Adapter, Scratch};
 use crate::fs::session::{self, Connection};
-use crate::{sys, wire};
 
-/// A server that dies this often in a row, each time within [`SHORT_LIFE`], takes the node down: errors beat a hang.
-const MAX_QUICK_DEATHS: u32 = 8;
-const SHORT_LIFE: Duration = Duration::from_secs(5);
 const MAX_LOG_BYTES: u64 = 16 << 20;
 const MAX_SPARE_CACHES: u32 = 256;
 const MAKE_ROOM_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Fields are dropped in order: the next node may take the cache before it can take the directory.
-struct Node {
-    locks: Vec<File>,
+pub(super) struct Node {
+    pub locks: Vec<File>,
     directory: NodeDirectory,
-    settings: Settings,
-    listener: UnixListener,
-    files: Connection,
-    archives: Connection,
-    scratch: Arc<Scratch>,
-    scratch_notifier: Notifier,
-    ledger: OwnedFd,
-    stop: Arc<Stop>,
+    pub settings: Settings,
+    pub listener: UnixListener,
+    pub files: Connection,
+    pub archives: Connection,
+    pub scratch: Arc<Scratch>,
+    pub scratch_notifier: Notifier,
+    pub ledger: OwnedFd,
+    pub stop: Arc<Stop>,
 }
 
 #[derive(Default)]
-struct Stop {
+pub(super) struct Stop {
     /// Whether the node is to end, and the running server.
     state: Mutex<(bool, Option<OwnedFd>)>,
 }
 
 impl Stop {
-    fn request(&self) {
+    /// Asks the server to end, and with it the node.
+    pub fn request(&self) {
         let mut state = self.state.lock();
         state.0 = true;
         if let Some(server) = &state.1 {
@@ -58,7 +55,16 @@ impl Stop {
         }
     }
 
-    fn is_requested(&self) -> bool {
+    /// The server is ending the node by itself.
+    pub fn expect(&self) {
+        self.state.lock().0 = true;
+    }
+
+    pub fn watch(&self, server: Option<OwnedFd>) {
+        self.state.lock().1 = server;
+    }
+
+    pub fn is_requested(&self) -> bool {
         self.state.lock().0
     }
 }
@@ -96,16 +102,14 @@ pub fn run(mut settings: Settings, own_log: bool, ready: impl FnOnce()) -> Resul
             stop.request();
         }
     });
-    let mut waiting_clients = Vec::new();
-    let result = node.keep_serving(ready, &mut waiting_clients);
+    let waiting_clients = node.keep_serving(ready);
     let (personal, path) = (node.settings.personal, node.directory.path.clone());
     drop(node);
     if personal {
         let _ = std::fs::remove_dir(path);
     }
     // They learn from the closing of their connections that the node is gone, which it is only at exit.
-    std::mem::forget(waiting_clients);
-    result
+    waiting_clients.map(std::mem::forget)
 }
 
 /// Leaves the usable directories in `settings`, and returns their locks and the faults of the others.
@@ -114,10 +118,13 @@ fn lock_caches(settings: &mut Settings) -> Result<(Vec<File>, Vec<Fault>)> {
     for wanted in std::mem::take(&mut settings.config.cache_dirs) {
         // Two scheduler jobs of one user have a personal node each, and the second must not wait for the first.
         let spares = (1..MAX_SPARE_CACHES).filter(|_| settings.personal).map(|n| wanted.join(format!("spare-{n}")));
-        let mut attempts =
-            [wanted.clone()].into_iter().chain(spares).map(|path| Ok(Disk::lock(&path)?.map(|lock| (path, lock))));
+        let slots = [wanted.clone()].into_iter().chain(spares);
+        let mut attempts = slots.clone().map(|path| Ok(Disk::lock(&path)?.map(|lock| (path, lock))));
         match attempts.find_map(Result::transpose) {
             Some(Ok((path, lock))) => {
+                for other in slots.take_while(|slot| slot.exists()).filter(|slot| *slot != path) {
+                    let _ = take_over_containers(&other, &path, &settings.config);
+                }
                 settings.config.cache_dirs.push(path);
                 locks.push(lock);
             }
@@ -137,24 +144,25 @@ fn lock_caches(settings: &mut Settings) -> Result<(Vec<File>, Vec<Fault>)> {
     Ok((locks, faults))
 }
 
+/// Output that a killed job left in a cache that is now unused would otherwise be in no listing.
+fn take_over_containers(from: &Path, to: &Path, config: &Config) -> Result<()> {
+    let Some(_lock) = Disk::lock(from)? else { return Ok(()) };
+    let (from, to) = (Disk::open(from, config)?, Disk::open(to, config)?);
+    for directory in fs_err::read_dir(from.scratch())? {
+        let id = directory?.file_name();
+        if !to.scratch().join(&id).exists() {
+            fs_err::rename(from.scratch().join(&id), to.scratch().join(&id))?;
+            let _ = std::fs::rename(from.containers().join(&id), to.containers().join(&id));
+        }
+    }
+    Ok(())
+}
+
 fn redirect_log(disk: &Disk) -> Result<()> {
     if disk.log().metadata().is_ok_and(|log| log.len() > MAX_LOG_BYTES) {
         fs_err::rename(disk.log(), disk.log().with_extension("old.log"))?;
     }
     Ok(rustix::stdio::dup2_stderr(fs_err::OpenOptions::new().append(true).create(true).open(disk.log())?)?)
-}
-
-/// On its own thread: `action` may wait for a request that only the next server will answer.
-fn answer_after(link: &Arc<UnixStream>, action: impl FnOnce() + Send + 'static) {
-    let answer = |link: &UnixStream| drop(wire::send(link, &(), &[]));
-    let shared = link.clone();
-    let spawned = std::thread::Builder::new().spawn(move || {
-        action();
-        answer(&shared);
-    });
-    if spawned.is_err() {
-        answer(link);
-    }
 }
 
 impl Node {
@@ -179,58 +187,5 @@ impl Node {
             session::serve(adapter, Area::Containers, shared, &device, greeting, move |_| unmounted.request())?;
         let ledger = rustix::fs::memfd_create("sidefs-opens", rustix::fs::MemfdFlags::CLOEXEC)?;
         Ok(Self { locks, directory, settings, listener, files, archives, scratch, scratch_notifier, ledger, stop })
-    }
-
-    fn keep_serving(&self, ready: impl FnOnce(), waiting_clients: &mut Vec<OwnedFd>) -> Result<()> {
-        let (mut ready, mut quick_deaths) = (Some(ready), 0);
-        loop {
-            let (link, theirs) = UnixStream::pair().map(|(link, theirs)| (Arc::new(link), theirs))?;
-            // The server sees this pipe close if we are killed.
-            let (lifeline, _held) = std::io::pipe()?;
-            let (started, mut server) = (Instant::now(), sys::own_program("server", theirs).spawn()?);
-            self.stop.state.lock().1 = rustix::process::pidfd_open(Pid::from_child(&server), PidfdFlags::empty()).ok();
-            let handover =
-                Handover { settings: self.settings.clone(), greeting: self.files.greeting, successor: ready.is_none() };
-            let mut descriptors = vec![self.listener.as_fd(), self.files.device.as_fd(), self.archives.device.as_fd()];
-            descriptors
-                .extend([self.ledger.as_fd(), lifeline.as_fd()].into_iter().chain(self.locks.iter().map(AsFd::as_fd)));
-            let mut failure = wire::send(&link, &handover, &descriptors).err().map(Fault::from);
-            while let Ok((notice, attached)) = wire::receive(&link) {
-                match notice {
-                    Notice::Started(Err(fault)) => failure = Some(fault),
-                    Notice::Started(Ok(())) if self.stop.is_requested() => self.stop.request(),
-                    Notice::Started(Ok(())) => ready.take().into_iter().for_each(|ready| ready()),
-                    Notice::Prune { area, parent, name } => {
-                        let connection = if area == Area::Files { &self.files } else { &self.archives };
-                        let notifier = connection.notifier.clone();
-                        answer_after(&link, move || drop(notifier.inval_entry(INodeNo(parent), name.as_ref())));
-                        continue;
-                    }
-                    Notice::InvalidateContainer { id, keep_root } => {
-                        let (scratch, notifier) = (self.scratch.clone(), self.scratch_notifier.clone());
-                        answer_after(&link, move || scratch.invalidate(&notifier, id.as_ref(), keep_root));
-                        continue;
-                    }
-                    Notice::Leaving => {
-                        self.stop.state.lock().0 = true;
-                        waiting_clients.extend(attached);
-                    }
-                }
-                let _ = wire::send(&link, &(), &[]);
-            }
-            let status = server.wait()?;
-            if self.stop.is_requested() {
-                return Ok(());
-            }
-            // Being killed from outside says nothing against the server.
-            let own_fault = !status.success() && status.signal() != Some(libc::SIGKILL);
-            quick_deaths = if own_fault && started.elapsed() < SHORT_LIFE { quick_deaths + 1 } else { 0 };
-            if ready.is_some() || quick_deaths >= MAX_QUICK_DEATHS || !self.files.greeting.has_resend() {
-                let fault = failure.unwrap_or_else(|| Fault::other(format!("The node's server ended with {status}")));
-                tracing::error!(error = ?fault.message, "giving up");
-                return Err(fault);
-            }
-            tracing::warn!(%status, "the server ended; starting another");
-        }
     }
 }

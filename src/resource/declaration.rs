@@ -15,9 +15,12 @@ use crate::text;
 #[strum(serialize_all = "lowercase")]
 pub enum Kind {
     #[default]
+    #[serde(alias = "FILE")]
     File,
+    #[serde(alias = "ARCHIVE")]
     Archive,
     /// A jar of which the matching members are unpacked, beside the jar itself.
+    #[serde(alias = "PATTERN")]
     Pattern,
 }
 
@@ -26,10 +29,13 @@ pub enum Kind {
 #[strum(serialize_all = "lowercase")]
 pub enum Visibility {
     /// Shared by every user; the source must be open to everyone
+    #[serde(alias = "PUBLIC")]
     Public,
     /// Shared by one user's containers
+    #[serde(alias = "PRIVATE")]
     Private,
     /// Shared by one application, and deleted when it finishes
+    #[serde(alias = "APPLICATION")]
     Application,
 }
 

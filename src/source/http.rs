@@ -131,11 +131,16 @@ impl Http {
     /// The headers of the resource, from HEAD or, where that is refused as on a presigned URL, a one-byte GET.
     async fn headers(&self) -> Result<Response> {
         if !self.refuses_head.load(Ordering::Relaxed) {
-            let response = self.request(Method::HEAD, None, true).await?;
-            let status = response.status();
-            let complete = status.is_success() && version_of(&response).size.is_some_and(|size| size > 0);
-            if complete || matches!(status.as_u16(), 408 | 429 | 502..=504) {
-                return successful(response);
+            let complete = |response: &Response| {
+                response.status().is_success() && version_of(response).size.is_some_and(|size| size > 0)
+            };
+            match self.request(Method::HEAD, None, true).await {
+                Ok(response) if complete(&response) || matches!(response.status().as_u16(), 408 | 429 | 502..=504) => {
+                    return successful(response);
+                }
+                // Some servers hang up on a HEAD.
+                Err(fault) if fault.cause != Cause::Passing => return Err(fault),
+                _ => {}
             }
         }
         let mut response = self.request(Method::GET, Some(&(0..1)), true).await?;
@@ -164,7 +169,8 @@ impl Source for Http {
             self.needs_netrc.load(Ordering::Relaxed).then_some("the server asks for credentials")
         };
         Ok(Probe {
-            validated: version.etag.is_some() || settled,
+            // A weak ETag promises the same meaning, not the same bytes.
+            validated: version.etag.as_ref().is_some_and(|etag| !etag.starts_with("W/")) || settled,
             ranges: response.status() == StatusCode::PARTIAL_CONTENT
                 || text(&response, header::ACCEPT_RANGES).is_some_and(|unit| unit.eq_ignore_ascii_case("bytes")),
             version,
@@ -233,7 +239,9 @@ fn successful(response: Response) -> Result<Response> {
         408 | 425 | 429 | 500 | 502..=599 => (Cause::Passing, "the server failed"),
         _ => (Cause::Other, "the server did not send the file"),
     };
-    let fault = cause.fault(format!("{what} (HTTP {status})"));
+    let seconds = text(&response, header::RETRY_AFTER).and_then(|value| value.parse().ok()).map(Duration::from_secs);
+    let retry_after = seconds.or_else(|| date(&response, header::RETRY_AFTER)?.duration_since(SystemTime::now()).ok());
+    let fault = Fault { retry_after, ..cause.fault(format!("{what} (HTTP {status})")) };
     Err(if status == 401 { fault.hint("Put the login in `~/.netrc`, or in the URL") } else { fault })
 }
 

@@ -83,7 +83,7 @@ impl Local {
         walk.check_open_to_all(&self.path, &file, &metadata);
         let mut version = version_of(&metadata);
         if metadata.is_dir() {
-            walk.descend(&self.path, "", &file, &metadata)?;
+            walk.descend(&self.path, "", 0, &file, &metadata)?;
             let files = walk.listing.iter().filter(|listed| listed.kind == ListedKind::File);
             version.size = Some(files.filter_map(|listed| listed.version.size).sum());
             version.stamp = Some(format!("listing {}", text::fingerprint(&walk.listing)?));
@@ -141,7 +141,15 @@ impl Walk<'_> {
         self.private_because = self.private_because.take().or_else(|| closed(path, file, metadata, needed));
     }
 
-    fn descend(&mut self, path: &Path, prefix: &str, directory: &File, metadata: &Metadata) -> Result<()> {
+    /// `depth` counts from the root, or from the last symlink that was followed.
+    fn descend(
+        &mut self,
+        path: &Path,
+        prefix: &str,
+        depth: usize,
+        directory: &File,
+        metadata: &Metadata,
+    ) -> Result<()> {
         if self.ancestors.contains(&(metadata.dev(), metadata.ino())) {
             return Err(Fault::other(format!("`{}` is a symlink to a directory that contains it", path.display())));
         }
@@ -151,18 +159,18 @@ impl Walk<'_> {
                 return Err(Fault::other(format!("the directory has more than {MAX_LISTED} entries"))
                     .hint("Ship it as an archive"));
             }
-            self.visit(&path.join(&name), format!("{prefix}{}", encode_name(name.as_bytes())))?;
+            self.visit(&path.join(&name), format!("{prefix}{}", encode_name(name.as_bytes())), depth)?;
         }
         self.ancestors.pop();
         Ok(())
     }
 
-    fn visit(&mut self, path: &Path, encoded: String) -> Result<()> {
+    fn visit(&mut self, path: &Path, encoded: String, depth: usize) -> Result<()> {
         let (entry, own) = self.source.open(path, OFlags::PATH | OFlags::NOFOLLOW)?;
         if own.is_symlink() {
             // A link that leaves the directory would lead elsewhere from the mount, so its target is shipped.
             let target = OsString::from_vec(rustix::fs::readlinkat(&entry, "", Vec::new())?.into_bytes());
-            if stays_inside(&target, self.ancestors.len() - 1) || self.source.open(path, OFlags::PATH).is_err() {
+            if stays_inside(&target, depth) || self.source.open(path, OFlags::PATH).is_err() {
                 let kind = ListedKind::Symlink(encode_name(target.as_bytes()));
                 self.listing.push(Listed { path: encoded, kind, version: version_of(&own) });
                 return Ok(());
@@ -179,18 +187,16 @@ impl Walk<'_> {
         let kind = if metadata.is_dir() { ListedKind::Directory } else { ListedKind::File };
         let prefix = format!("{encoded}/");
         self.listing.push(Listed { path: encoded, kind, version: version_of(&metadata) });
-        if metadata.is_dir() { self.descend(path, &prefix, &file, &metadata) } else { Ok(()) }
+        let depth = if own.is_symlink() { 0 } else { depth + 1 };
+        if metadata.is_dir() { self.descend(path, &prefix, depth, &file, &metadata) } else { Ok(()) }
     }
 }
 
+/// A `..` after a name could climb out of wherever that name leads.
 fn stays_inside(target: &OsStr, depth: usize) -> bool {
-    let step = |depth: usize, component| match component {
-        Component::Normal(_) => Some(depth + 1),
-        Component::CurDir => Some(depth),
-        Component::ParentDir => depth.checked_sub(1),
-        Component::RootDir | Component::Prefix(_) => None,
-    };
-    Path::new(target).components().try_fold(depth, step).is_some()
+    let mut parts = Path::new(target).components().filter(|part| *part != Component::CurDir).peekable();
+    let climbs = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
+    climbs <= depth && parts.all(|part| matches!(part, Component::Normal(_)))
 }
 
 fn names_in(directory: &File) -> Result<Vec<OsString>> {

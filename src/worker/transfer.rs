@@ -14,8 +14,8 @@ use url::Url;
 
 use super::process::Reporter;
 use super::{Event, Outcome, Part, Piece, Question};
-use crate::error::{Cause, Result};
-use crate::resource::Version;
+use crate::error::{Cause, During, Result};
+use crate::resource::{Version, redacted};
 use crate::source::{Body, Source};
 
 pub const RESERVE_STEP: u64 = 32 << 20;
@@ -94,14 +94,19 @@ impl Transfer<'_> {
             let mut writer = Writer::new(raw, part.base, self.reporter, confirm);
             let honoured = self.fetch_part(&part, stream, &mut writer).await;
             if confirm {
-                honoured.clone()?;
-                self.confirm(&part.url, &part.version).await?;
+                let proof = async {
+                    honoured.clone()?;
+                    self.confirm(&part.url, &part.version).await
+                };
+                proof.await.during(|| format!("in `{}`", redacted(&part.url)))?;
             }
             writer.report();
             honoured
         });
         let parallel = if self.reporter.shared.sequential { 1 } else { PARALLEL_PARTS };
-        let honoured = fetches.buffer_unordered(parallel).try_all(std::future::ready).await?;
+        // One file's failure must not cost its neighbours their turn.
+        let results: Vec<Result<bool>> = fetches.buffer_unordered(parallel).collect().await;
+        let honoured = results.into_iter().try_fold(true, |all, honoured| honoured.map(|honoured| all && honoured))?;
         Ok(if honoured { Outcome::Done } else { Outcome::NoRanges })
     }
 

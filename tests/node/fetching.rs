@@ -169,7 +169,12 @@ fn a_vanished_source_is_stale_unless_it_was_fetched_eagerly() {
 #[test]
 fn a_source_without_a_trustworthy_validator_is_not_reused() {
     let node = Node::start();
-    for quirks in [Quirks { no_validators: true, ..Quirks::default() }, Quirks { no_etag: true, ..Quirks::default() }] {
+    let plain = Quirks::default();
+    for quirks in [
+        Quirks { no_validators: true, ..plain },
+        Quirks { no_etag: true, ..plain },
+        Quirks { weak_etag: true, ..plain },
+    ] {
         let origin = Origin::with(quirks);
         let soon = std::time::SystemTime::now() + Duration::from_secs(30);
         for content in ["one", "two"] {
@@ -212,6 +217,19 @@ fn throttling_and_broken_bodies_are_retried() {
         let workdir = node.create(&format!("--files {}", origin.put("f", &content)));
         assert!(fs::read(workdir.join("f")).unwrap() == content);
     }
+}
+
+#[test]
+fn a_server_that_hangs_up_on_head_or_says_when_to_come_back_is_obliged() {
+    let (node, origin, first_get) = (Node::start(), Origin::start(), std::sync::OnceLock::new());
+    origin.intercept(move |request| match request.is_get {
+        false => Some(Trouble::HangUp),
+        true => {
+            (first_get.get_or_init(std::time::Instant::now).elapsed().as_secs() < 2).then_some(Trouble::Throttle(2))
+        }
+    });
+    let workdir = node.create(&format!("--visibility private --files {}", origin.put("f", "x")));
+    assert_eq!((origin.requests(), fs::read(workdir.join("f")).unwrap()), (4, b"x".to_vec()));
 }
 
 #[test]

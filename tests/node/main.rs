@@ -9,9 +9,12 @@ mod fetching;
 mod installing;
 mod jobs;
 mod lifecycle;
+mod limits;
+mod model;
 mod mounting;
 mod naming;
 mod recovery;
+mod reloading;
 mod running;
 mod scratch;
 #[path = "../support/mod.rs"]

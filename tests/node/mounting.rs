@@ -98,3 +98,12 @@ fn a_closed_fuse_device_is_explained() {
     shell("chmod 600 /dev/fuse").ok();
     Sandbox::new().sh_as(User::BOB, "sidefs mount mnt").fails(&["may not open `/dev/fuse`", "hint:"]);
 }
+
+#[test]
+fn output_left_by_a_job_whose_node_is_gone_is_listed_by_the_next() {
+    let script = "export SIDEFS_CACHE_DIR=cache
+        first=$(SLURM_JOB_ID=1 sidefs container create); second=$(SLURM_JOB_ID=2 sidefs container create killed)
+        echo result > $second/out; sidefs unmount --force ${first%/*/*}; sidefs unmount --force ${second%/*/*}
+        sidefs container remove killed --output o; cat o/out";
+    assert_eq!(Sandbox::new().sh(&with_personal_node(script)).ok(), "result");
+}

@@ -80,3 +80,23 @@ fn a_directory_is_one_resource_pinned_by_its_listing() {
     node.write("d/sub/f7", "changed again");
     assert_eq!(errno(fs::read(second.join("d/sub/f7"))), libc::ESTALE);
 }
+
+#[test]
+fn links_in_a_shipped_directory_lead_where_they_did() {
+    let node = Node::start();
+    let build = "mkdir -p project ext/lib; echo real > ext/conf; echo wrong > project/conf
+        ln -s ../conf ext/lib/c; ln -s ../ext/lib project/lib; ln -s lib/../conf project/through";
+    assert_eq!(
+        node.sh(&format!("{build}; sidefs run --files project -- cat project/lib/c project/through")).ok(),
+        "real\nreal"
+    );
+}
+
+#[test]
+fn a_changed_file_in_a_shipped_directory_fails_alone_and_by_name() {
+    let node = Node::start();
+    node.sh("mkdir d; for name in a b c; do echo $name > d/$name; done").ok();
+    let run = |task: &str| node.sh(&format!("sidefs run --files d -- sh -c \"echo more >> $PWD/d/b; {task}\""));
+    assert_eq!(run("cat d/c d/a").ok(), "c\na");
+    run("cat d/b").exits(1).says(&["d/b`: the source changed"]);
+}

@@ -157,3 +157,23 @@ fn the_example_joins_ratings_with_movies() {
     assert_eq!(output.lines().next(), Some("1\tMetropolis (1927)\t5\tloved it"));
     assert_eq!(output.lines().count(), 8);
 }
+
+#[test]
+fn a_copy_to_another_file_system_waits_for_a_process_that_outlived_the_task() {
+    let (node, elsewhere) = (Node::start(), tempfile::tempdir_in("/dev/shm").unwrap());
+    let task = "exec 3> log; (sleep 0.5; echo late >&3) & echo early >&3";
+    node.sidefs(["run", "--output"]).arg(elsewhere.path()).args(["--", "sh", "-c", task]).ok();
+    assert_eq!(fs::read_to_string(elsewhere.path().join("log")).unwrap(), "early\nlate\n");
+}
+
+#[test]
+fn a_signal_ends_a_run_whose_program_is_still_being_fetched() {
+    let (node, origin) = (Node::with_config("timeout = '1h'"), Origin::start());
+    origin.intercept(|request| request.is_get.then_some(Trouble::Stall));
+    let mut run =
+        node.sidefs(["run", "--archives", &origin.put("e.tgz", "x"), "--", "e.tgz/bin/python"]).spawn().unwrap();
+    let requests = 1 + u64::from(is_root());
+    eventually("the fetch starts", || origin.requests() > requests);
+    signal(run.id().into(), Signal::TERM);
+    assert_eq!(run.wait().unwrap().code(), Some(143));
+}

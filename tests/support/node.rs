@@ -102,7 +102,7 @@ impl Sandbox {
 pub struct Node {
     sandbox: Sandbox,
     supervisor: Arc<AtomicI64>,
-    _watchdog: mpsc::Sender<()>,
+    watchdog: mpsc::Sender<Duration>,
 }
 
 impl std::ops::Deref for Node {
@@ -130,13 +130,25 @@ impl Node {
         let (supervisor, (watchdog, dropped)) = (Arc::new(AtomicI64::new(0)), mpsc::channel());
         let victim = supervisor.clone();
         std::thread::spawn(move || {
-            if dropped.recv_timeout(PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
-                signal(victim.load(Ordering::Relaxed), Signal::KILL);
+            let mut extra = Duration::ZERO;
+            loop {
+                match dropped.recv_timeout(PATIENCE + extra) {
+                    Ok(asked) => extra = asked,
+                    Err(mpsc::RecvTimeoutError::Timeout) => {
+                        return signal(victim.load(Ordering::Relaxed), Signal::KILL);
+                    }
+                    Err(mpsc::RecvTimeoutError::Disconnected) => return,
+                }
             }
         });
-        let node = Self { sandbox, supervisor, _watchdog: watchdog };
+        let node = Self { sandbox, supervisor, watchdog };
         node.mount();
         node
+    }
+
+    /// For a test that is meant to take long.
+    pub fn allow(&self, time: Duration) {
+        self.watchdog.send(time).unwrap();
     }
 
     pub fn mount(&self) {
@@ -198,7 +210,7 @@ impl Drop for Node {
             unmount();
         }
         if std::thread::panicking() {
-            eprintln!("--- node log\n{}", std::fs::read_to_string(self.path("cache/v1/node.log")).unwrap_or_default());
+            eprintln!("--- node log\n{}", self.sh("tail -n 20 cache/v1/node.log").run().stdout);
         }
     }
 }

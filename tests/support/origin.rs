@@ -35,6 +35,7 @@ pub struct Quirks {
     pub claims_ranges: bool,
     pub no_validators: bool,
     pub no_etag: bool,
+    pub weak_etag: bool,
     pub refuses_head: bool,
     pub no_length: bool,
     pub link: Option<Link>,
@@ -50,6 +51,9 @@ pub struct Request {
 
 pub enum Trouble {
     Status(u16),
+    /// 429, with a `Retry-After` of so many seconds.
+    Throttle(u32),
+    HangUp,
     Redirect(String),
     /// Sends the headers, then nothing.
     Stall,
@@ -199,6 +203,8 @@ impl Shared {
         let (quirks, interceptor) = (self.quirks, self.interceptor.lock().clone());
         let trouble = match interceptor.and_then(|interceptor| interceptor(request)) {
             Some(Trouble::Status(status)) => return empty(status, ""),
+            Some(Trouble::Throttle(seconds)) => return empty(429, &format!("Retry-After: {seconds}\r\n")),
+            Some(Trouble::HangUp) => return Ok(false),
             Some(Trouble::Redirect(location)) => return empty(307, &format!("Location: {location}\r\n")),
             _ if quirks.refuses_head && !request.is_get => return empty(403, ""),
             trouble => trouble,
@@ -228,7 +234,8 @@ impl Shared {
             headers += &format!("Last-Modified: {}\r\n", httpdate::fmt_http_date(metadata.modified()?));
         }
         if !quirks.no_validators && !quirks.no_etag {
-            headers += &format!("ETag: \"{}-{}-{size}\"\r\n", metadata.mtime(), metadata.mtime_nsec());
+            let weak = if quirks.weak_etag { "W/" } else { "" };
+            headers += &format!("ETag: {weak}\"{}-{}-{size}\"\r\n", metadata.mtime(), metadata.mtime_nsec());
         }
         headers += &if quirks.no_length {
             "Connection: close\r\n".into()

@@ -1,0 +1,71 @@
+//! Changing the server's binary and config. The candidate vets both while the old server still runs.
+
+use std::convert::Infallible;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use super::link::{Edition, LINK_VERSION, Notice, Supervisor};
+use super::{Settings, server};
+use crate::config::Config;
+use crate::error::{During, Fault, Result};
+use crate::{sys, wire};
+
+const VETTING_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Run by the old server. If the candidate agrees, this process ends and the supervisor answers `client`.
+pub(super) fn hand_over(
+    supervisor: &Supervisor,
+    current: &Edition,
+    binary: Option<PathBuf>,
+    client: &UnixStream,
+) -> Result<Infallible> {
+    let path = binary.unwrap_or_else(|| current.binary.clone());
+    let binary = fs_err::File::open(&path)?;
+    let (link, theirs) = UnixStream::pair()?;
+    link.set_read_timeout(Some(VETTING_PATIENCE))?;
+    let candidate = sys::other_program(binary.as_fd(), "vet", theirs).stderr(Stdio::null()).spawn();
+    let mut candidate = candidate.during(|| format!("cannot run `{}`", path.display()))?;
+    let answer =
+        wire::send(&link, &(LINK_VERSION, &current.settings), &[]).and_then(|()| wire::receive::<Result<_>>(&link));
+    let _ = (candidate.kill(), candidate.wait());
+    let (settings, _) = answer
+        .map_err(|_| Fault::other(format!("`{}` is not a sidefs that can take over this node", path.display())))?;
+    supervisor
+        .tell(&Notice::Reloading(Edition { binary: path, settings: settings? }), &[binary.as_fd(), client.as_fd()]);
+    std::process::exit(0)
+}
+
+/// Run by the candidate: answers with the settings that it would serve with.
+pub fn vet() -> Result<()> {
+    let link = wire::parent_link()?;
+    let ((version, settings), _): ((u32, serde_json::Value), _) = wire::receive(&link)?;
+    let answer = if version == LINK_VERSION {
+        serde_json::from_value(settings).map_err(Fault::other).and_then(reread)
+    } else {
+        Err(Fault::other("the new binary cannot work with this node's supervisor")
+            .hint("Unmount the node, and mount it again"))
+    };
+    Ok(wire::send(&link, &answer, &[])?)
+}
+
+fn reread(mut settings: Settings) -> Result<Settings> {
+    if let Some(path) = &settings.config_file {
+        let (old, mut new) = (&settings.config, Config::load(path)?);
+        // The supervisor holds the disks, and keeps working directories above their floor.
+        let fixed =
+            [("cache_dirs", new.cache_dirs != settings.cache_dirs_in_file), ("min_free", new.min_free != old.min_free)];
+        if let Some((key, _)) = fixed.iter().find(|(_, changed)| *changed) {
+            return Err(
+                Fault::other(format!("`{key}` cannot change in a reload")).hint("Unmount the node, and mount it again")
+            );
+        }
+        new.cache_dirs.clone_from(&old.cache_dirs);
+        new.target_size = settings.target_size.map_or(new.target_size, bytesize::ByteSize);
+        settings.config = new;
+    }
+    server::accounts(&settings)?;
+    Ok(settings)
+}

@@ -1,0 +1,169 @@
+//! The supervisor's main loop: one server after another, on the same mounts.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fuser::INodeNo;
+use rustix::process::{Pid, PidfdFlags};
+
+use super::link::{Edition, Handover, Notice};
+use super::supervisor::Node;
+use crate::error::{Fault, Result};
+use crate::fs::Area;
+use crate::{sys, wire};
+
+/// A server that keeps dying young takes the node down: errors beat a hang. A kill from outside counts for little, as
+/// it says nothing against the server unless it never stops.
+const SHORT_LIFE: Duration = Duration::from_secs(5);
+const CRASH_WEIGHT: u32 = 32;
+const KILL_WEIGHT: u32 = 1;
+const MAX_WEIGHT: u32 = 256;
+const START_PATIENCE: Duration = Duration::from_secs(120);
+
+/// An edition with its binary held open, so that replacing the file changes nothing until a reload.
+struct Program {
+    edition: Edition,
+    binary: OwnedFd,
+}
+
+/// How one server's life went.
+#[derive(Default)]
+struct Life {
+    started: bool,
+    failure: Option<Fault>,
+    /// Its successor, and the client that waits to hear how the change went.
+    reload: Option<(Program, UnixStream)>,
+}
+
+impl Node {
+    /// Returns the connections of clients that wait for the node's end.
+    pub(super) fn keep_serving(&self, ready: impl FnOnce()) -> Result<Vec<OwnedFd>> {
+        let edition = Edition {
+            binary: std::env::current_exe()?,
+            settings: serde_json::to_value(&self.settings).map_err(Fault::other)?,
+        };
+        let mut program = Program { edition, binary: std::fs::File::open("/proc/self/exe")?.into() };
+        // During a reload: what to go back to, and whom to tell.
+        let (mut fallback, mut client) = (None::<Program>, None::<(UnixStream, Option<Fault>)>);
+        let (mut ready, mut waiting, mut weight) = (Some(ready), Vec::new(), 0);
+        loop {
+            let (born, successor) = (Instant::now(), ready.is_none());
+            let on_start = || {
+                ready.take().into_iter().for_each(|ready| ready());
+                fallback = None;
+                if let Some((client, refusal)) = client.take() {
+                    let _ = wire::send(&client, &refusal.map_or(Ok(&program.edition.binary), Err), &[]);
+                }
+            };
+            let (life, status) = self.run_server(&program, successor, on_start, &mut waiting)?;
+            let fault = life.failure.unwrap_or_else(|| Fault::other(format!("the server ended with {status}")));
+            if self.stop.is_requested() {
+                return Ok(waiting);
+            } else if let Some((next, asker)) = life.reload {
+                tracing::info!(binary = ?next.edition.binary, "reloading");
+                (fallback, client) = (Some(std::mem::replace(&mut program, next)), Some((asker, None)));
+                continue;
+            } else if let Some(previous) = fallback.take() {
+                tracing::error!(error = ?fault.message, "the new server did not start; going back to the old one");
+                let refusal = fault.during("The new server did not start, so the old one serves again");
+                (program, client) = (previous, client.map(|(asker, _)| (asker, Some(refusal))));
+                continue;
+            }
+            let killed = status.signal() == Some(libc::SIGKILL);
+            let added = if killed { KILL_WEIGHT } else { CRASH_WEIGHT };
+            weight = if life.started && born.elapsed() > SHORT_LIFE { 0 } else { weight + added };
+            // Without resending, what the dead server had read would never be answered.
+            if ready.is_some() || weight >= MAX_WEIGHT || !self.files.greeting.has_resend() {
+                tracing::error!(error = ?fault.message, "giving up");
+                return Err(fault);
+            }
+            tracing::warn!(%status, "the server ended; starting another");
+        }
+    }
+
+    fn run_server(
+        &self,
+        program: &Program,
+        successor: bool,
+        on_start: impl FnOnce(),
+        waiting: &mut Vec<OwnedFd>,
+    ) -> Result<(Life, ExitStatus)> {
+        let (link, theirs) = UnixStream::pair()?;
+        // The server sees this pipe close if we are killed.
+        let (lifeline, _held) = std::io::pipe()?;
+        let mut server = match sys::other_program(program.binary.as_fd(), "server", theirs).spawn() {
+            Ok(server) => server,
+            Err(error) => return Ok((Life { failure: Some(error.into()), ..Life::default() }, ExitStatus::default())),
+        };
+        self.stop.watch(rustix::process::pidfd_open(Pid::from_child(&server), PidfdFlags::empty()).ok());
+        let handover = Handover { edition: program.edition.clone(), greeting: self.files.greeting, successor };
+        let kept = [
+            self.listener.as_fd(),
+            self.files.device.as_fd(),
+            self.archives.device.as_fd(),
+            self.ledger.as_fd(),
+            lifeline.as_fd(),
+        ];
+        let descriptors: Vec<BorrowedFd<'_>> = kept.into_iter().chain(self.locks.iter().map(AsFd::as_fd)).collect();
+        let _ = (link.set_read_timeout(Some(START_PATIENCE)), wire::send(&link, &handover, &descriptors));
+        let life = self.listen(&Arc::new(link), on_start, waiting);
+        if !life.started {
+            let _ = server.kill();
+        }
+        Ok((life, server.wait()?))
+    }
+
+    /// Acts on a server's notices until it ends.
+    fn listen(&self, link: &Arc<UnixStream>, on_start: impl FnOnce(), waiting: &mut Vec<OwnedFd>) -> Life {
+        let (mut life, mut on_start) = (Life::default(), Some(on_start));
+        while let Ok((notice, attached)) = wire::receive(link) {
+            match notice {
+                Notice::Started(Err(fault)) => life.failure = Some(fault),
+                Notice::Started(Ok(())) => {
+                    life.started = link.set_read_timeout(None).is_ok();
+                    on_start.take().into_iter().for_each(|on_start| on_start());
+                    if self.stop.is_requested() {
+                        self.stop.request();
+                    }
+                }
+                Notice::Prune { area, parent, name } => {
+                    let notifier = if area == Area::Files { &self.files } else { &self.archives }.notifier.clone();
+                    answer_after(link, move || drop(notifier.inval_entry(INodeNo(parent), name.as_ref())));
+                    continue;
+                }
+                Notice::InvalidateContainer { id, keep_root } => {
+                    let (scratch, notifier) = (self.scratch.clone(), self.scratch_notifier.clone());
+                    answer_after(link, move || scratch.invalidate(&notifier, id.as_ref(), keep_root));
+                    continue;
+                }
+                Notice::Reloading(edition) => {
+                    let attached = <[OwnedFd; 2]>::try_from(attached).ok();
+                    life.reload = attached.map(|[binary, client]| (Program { edition, binary }, client.into()));
+                }
+                Notice::Leaving => {
+                    self.stop.expect();
+                    waiting.extend(attached);
+                }
+            }
+            let _ = wire::send(link, &(), &[]);
+        }
+        life
+    }
+}
+
+/// On its own thread: `action` may wait for a request that only the next server will answer.
+fn answer_after(link: &Arc<UnixStream>, action: impl FnOnce() + Send + 'static) {
+    let answer = |link: &UnixStream| drop(wire::send(link, &(), &[]));
+    let shared = link.clone();
+    let spawned = std::thread::Builder::new().spawn(move || {
+        action();
+        answer(&shared);
+    });
+    if spawned.is_err() {
+        answer(link);
+    }
+}
