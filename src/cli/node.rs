@@ -2,22 +2,32 @@
 
 use std::ffi::OsStr;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use super::arguments::MountArguments;
 use super::terminal;
 use crate::config::Config;
 use crate::control::{self, Client, Request, Unmount};
-use crate::error::Result;
+use crate::error::{During, Fault, Result};
 use crate::node::{self, Settings, personal};
 
 const SYSTEM_NODE: &str = "/run/sidefs";
 const SYSTEM_CACHE: &str = "/var/cache/sidefs";
+/// `mount.sidefs` leaves this file in the tmpfs that it puts under a node.
+const HELPER_MARK: &str = ".mount-helper";
+
+/// The node that commands must use. `None` means the caller's own, started on demand.
+pub fn configured(mount: Option<&OsStr>) -> Result<Option<PathBuf>> {
+    match mount.filter(|mount| !mount.is_empty()) {
+        Some(mount) => Ok(Some(std::path::absolute(mount)?)),
+        None => Ok(Path::new(SYSTEM_NODE).join(control::SOCKET).exists().then(|| SYSTEM_NODE.into())),
+    }
+}
 
 pub fn client(mount: Option<&OsStr>) -> Result<Client> {
-    match mount.filter(|mount| !mount.is_empty()) {
-        Some(mount) => Ok(Client::new(std::path::absolute(mount)?, None)),
-        None if Path::new(SYSTEM_NODE).join(control::SOCKET).exists() => Ok(Client::new(SYSTEM_NODE.into(), None)),
+    match configured(mount)? {
+        Some(directory) => Ok(Client::new(directory, None)),
         None => Ok(Client::new(personal::directory()?, Some(personal::start))),
     }
 }
@@ -42,7 +52,7 @@ pub fn mount(arguments: MountArguments) -> Result<()> {
         personal: false,
     };
     if arguments.foreground {
-        return node::supervisor::run(settings, false, || {});
+        return node::supervisor::run(settings, false, tell_systemd_ready);
     }
     node::launch(&settings)?;
     let status: control::Status = Client::new(settings.directory, None).ask(&Request::Status)?;
@@ -55,21 +65,38 @@ pub fn mount(arguments: MountArguments) -> Result<()> {
     Ok(())
 }
 
-pub fn unmount(directory: &Path, drain: bool, force: bool) -> Result<()> {
-    if Client::connect(directory).is_err_and(|error| error.kind() != std::io::ErrorKind::PermissionDenied)
-        && node::clear_dead(directory)?
-    {
-        terminal::note("The node was not running; its dead mounts are removed");
-        return Ok(());
+/// Does nothing unless systemd is waiting.
+fn tell_systemd_ready() {
+    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        tracing::warn!(%error, "cannot tell systemd that the node is ready");
     }
-    let how = if force {
-        Unmount::Force
-    } else if drain {
-        Unmount::Drain
+}
+
+pub fn unmount(directory: &Path, drain: bool, force: bool) -> Result<()> {
+    let is_down = Client::connect(directory).is_err_and(|error| error.kind() != std::io::ErrorKind::PermissionDenied);
+    let from_helper = directory.join(HELPER_MARK).exists();
+    if is_down && (node::clear_dead(directory)? || from_helper) {
+        terminal::note("The node was not running; its dead mounts are removed");
+    } else if force {
+        stop(directory, Unmount::Force)?;
     } else {
-        Unmount::IfIdle
-    };
+        stop(directory, if drain { Unmount::Drain } else { Unmount::IfIdle })?;
+    }
+    if from_helper {
+        remove_helper_mount(directory).during(|| format!("Cannot unmount `{}`", directory.display()))?;
+    }
+    Ok(())
+}
+
+/// Returns once the node is gone.
+pub fn stop(directory: &Path, how: Unmount) -> Result<()> {
     let mut answer = Client::new(directory.to_owned(), None).ask_fully::<()>(&Request::Unmount(how), None)?;
     let _ = answer.connection.read(&mut [0]);
     Ok(())
+}
+
+/// Through the `umount` program, which also forgets the `helper` option that `mount` recorded.
+fn remove_helper_mount(directory: &Path) -> Result<()> {
+    let output = Command::new("umount").args(["--internal-only", "--lazy", "--"]).arg(directory).output()?;
+    if output.status.success() { Ok(()) } else { Err(Fault::other(String::from_utf8_lossy(&output.stderr).trim())) }
 }

@@ -1,0 +1,103 @@
+//! `sidefs doctor`: whether this machine and its node can serve.
+
+mod machine;
+mod serving;
+
+use std::ffi::OsStr;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use super::{node, terminal};
+use crate::control::{Client, Request, Status, Unmount};
+use crate::error::{Fault, Result, printable};
+use crate::node::personal;
+use crate::text;
+
+/// How long each answer may take. A health check that hangs says nothing.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
+enum Level {
+    #[strum(to_string = "ok")]
+    Fine,
+    #[strum(to_string = "WARN")]
+    Warning,
+    /// The node cannot serve. YARN's health checker looks for lines that start with this word.
+    #[strum(to_string = "ERROR")]
+    Error,
+}
+
+struct Finding {
+    level: Level,
+    subject: String,
+    message: String,
+    hint: Option<String>,
+}
+
+impl Finding {
+    fn fine(subject: &str, message: impl Into<String>) -> Self {
+        Self { level: Level::Fine, subject: subject.into(), message: message.into(), hint: None }
+    }
+
+    fn problem(level: Level, subject: &str, message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { level, hint: Some(hint.into()), ..Self::fine(subject, message) }
+    }
+
+    fn node_fault(fault: Fault) -> Self {
+        Self::problem(Level::Error, "node", fault.message, fault.hint.unwrap_or_else(|| READ_THE_LOG.into()))
+    }
+
+    fn print(&self) -> Result<()> {
+        terminal::print(format!("{:<6} {:<12} {}", self.level, self.subject, printable(&self.message)))?;
+        self.hint.iter().try_for_each(|hint| terminal::print(format!("{:<19} hint: {}", "", printable(hint))))
+    }
+}
+
+const READ_THE_LOG: &str = "See the node's log: `journalctl -u sidefs`, or `v1/node.log` in its first cache directory";
+
+pub fn check(mount: Option<&OsStr>) -> Result<()> {
+    let configured = node::configured(mount)?;
+    let mut findings = machine::check(configured.is_none());
+    let of_node = match configured {
+        Some(directory) => examine(Client::new(directory, None)),
+        None => try_personal_node(),
+    };
+    findings.extend(of_node.unwrap_or_else(|fault| vec![Finding::node_fault(fault)]));
+    findings.iter().try_for_each(Finding::print)?;
+    match findings.iter().filter(|finding| finding.level == Level::Error).count() {
+        0 => Ok(()),
+        errors => Err(Fault::other(format!("The node cannot serve: {} failed", text::count(errors, "check")))),
+    }
+}
+
+fn examine(client: Client) -> Result<Vec<Finding>> {
+    let directory = client.directory.display().to_string();
+    let status: Status = within_patience(move || client.ask(&Request::Status)).ok_or_else(|| {
+        Fault::other(format!("The node at `{directory}` did not answer within {PATIENCE:?}"))
+            .hint("If it stays so, kill its `sidefs internal server` process, and the node starts another")
+    })??;
+    Ok(serving::check(&status))
+}
+
+/// Only starting one proves that it can start. One that was started just for this is stopped again.
+fn try_personal_node() -> Result<Vec<Finding>> {
+    let directory = personal::directory()?;
+    let place = directory.clone();
+    let is_ours = within_patience(move || Client::connect(&place).is_err()) == Some(true);
+    if is_ours {
+        personal::start(&directory)?;
+    }
+    let findings = examine(Client::new(directory.clone(), Some(personal::start)));
+    if is_ours {
+        // It refuses if a task has come meanwhile, and then leaves when it is idle.
+        within_patience(move || node::stop(&directory, Unmount::IfIdle));
+    }
+    findings
+}
+
+/// `None` if `work` takes too long; its thread then ends with the process.
+fn within_patience<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    let (sender, receiver) = mpsc::channel();
+    std::thread::spawn(move || sender.send(work()));
+    receiver.recv_timeout(PATIENCE).ok()
+}
