@@ -98,6 +98,8 @@ fn mount_fstab_and_umount_work_and_do_not_stack() {
     machine.assert_nothing_is_left();
     machine.sh("mount -a; sidefs unmount /run/sidefs").ok();
     machine.assert_nothing_is_left();
+    machine.sh("env -i /bin/mount -a; env -i /bin/umount -l /run/sidefs").ok();
+    machine.assert_nothing_is_left();
 
     machine.sh("sidefs mount /run/sidefs; mount -a").fails(&["already running"]);
     assert_eq!(machine.mount_count(), 3);
