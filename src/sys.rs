@@ -66,6 +66,22 @@ pub fn redirect(target: BorrowedFd<'_>, source: BorrowedFd<'_>) -> io::Result<()
     Ok(())
 }
 
+/// The command of the sidefs ioctl `number`, which reads `N` bytes.
+pub const fn read_opcode<const N: usize>(number: u8) -> u32 {
+    rustix::ioctl::opcode::read::<[u8; N]>(b'S', number) as _
+}
+
+/// What an ioctl that reads `N` bytes gives. The part that it does not fill is zero.
+pub fn read_by_ioctl<const N: usize>(file: &std::fs::File, number: u8) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    let command = read_opcode::<N>(number);
+    // SAFETY: the command encodes `N` as its size, so the kernel writes no more than `bytes` holds.
+    if unsafe { libc::ioctl(file.as_raw_fd(), command as _, bytes.as_mut_ptr()) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(bytes)
+}
+
 /// With `SIGCHLD` ignored, as a parent may leave it, a child's exit status would be lost.
 pub fn reap_own_children() {
     // SAFETY: the default action runs no code of ours.
@@ -78,4 +94,11 @@ pub async fn readable(descriptor: OwnedFd) -> io::Result<()> {
     let registered =
         unsafe { tokio::io::unix::AsyncFd::register_with_interest(descriptor, tokio::io::Interest::READABLE) };
     registered?.readable().await.map(drop)
+}
+
+/// False if `patience` ran out or a signal came first. On any other error, reading tells more.
+pub fn readable_within(descriptor: BorrowedFd<'_>, patience: std::time::Duration) -> bool {
+    let mut watched = [rustix::event::PollFd::new(&descriptor, rustix::event::PollFlags::IN)];
+    let timeout = rustix::event::Timespec::try_from(patience).ok();
+    !matches!(rustix::event::poll(&mut watched, timeout.as_ref()), Ok(0) | Err(rustix::io::Errno::INTR))
 }

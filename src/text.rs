@@ -54,3 +54,11 @@ pub fn sha256(content: impl Read) -> std::io::Result<String> {
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
+
+/// The candidate that `wanted` is most likely a slip for, if any is close.
+pub fn nearest<T: AsRef<str>>(wanted: &str, candidates: impl Iterator<Item = T>) -> Option<T> {
+    let wanted = wanted.to_lowercase();
+    let likeness = |candidate: &T| strsim::jaro_winkler(&wanted, &candidate.as_ref().to_lowercase());
+    let close = candidates.map(|candidate| (likeness(&candidate), candidate)).filter(|(score, _)| *score > 0.75);
+    close.max_by(|left, right| left.0.total_cmp(&right.0)).map(|(_, candidate)| candidate)
+}

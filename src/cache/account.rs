@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 
 use super::{Cache, Disk, Record, record};
 use crate::error::{Cause, Result};
-use crate::fetch::Sponsor;
+use crate::fetch::{Measurement, Sponsor};
+use crate::resource::Visibility;
 use crate::worker::{Access, Identity};
 
 pub struct Holder {
@@ -21,6 +22,7 @@ pub struct Holder {
 pub struct Account {
     pub(super) cache: Weak<Cache>,
     id: String,
+    visibility: Visibility,
     /// The one who reads the source whoever holds the resource, if it is public.
     fetch_user: Option<Access>,
     first_user: (u32, u32),
@@ -41,6 +43,7 @@ impl Account {
         Arc::new(Self {
             cache: Arc::downgrade(cache),
             id: record.id.clone(),
+            visibility: record.namespace.visibility(),
             fetch_user: cache.readers.of(record).cloned(),
             first_user: (record.uid, record.gid),
             holders: Mutex::default(),
@@ -144,6 +147,10 @@ impl Sponsor for Account {
             return Err(disk.full(bytes));
         }
         Ok(())
+    }
+
+    fn measure(&self, measurement: Measurement) {
+        self.cache.upgrade().inspect(|cache| cache.metrics.measure(self.visibility, measurement));
     }
 
     fn unreserve(&self, bytes: u64) {

@@ -79,6 +79,10 @@ impl Disk {
         self.root.join("scratch")
     }
 
+    pub fn history(&self) -> PathBuf {
+        self.root.join("history")
+    }
+
     pub fn log(&self) -> PathBuf {
         self.root.join("node.log")
     }

@@ -19,6 +19,7 @@ impl Cache {
 
     fn destroy(&self, resource: &Resource) {
         tracing::debug!(id = resource.record.id, bytes = resource.account.bytes(), "evicting");
+        self.metrics.evicted(resource.account.bytes());
         resource.close();
         self.prune(resource);
     }

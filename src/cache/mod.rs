@@ -4,6 +4,9 @@ mod account;
 mod disk;
 mod eviction;
 mod index;
+mod inspect;
+mod metrics;
+mod progress;
 mod record;
 mod resolve;
 mod resource;
@@ -15,12 +18,15 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::Mutex;
 
 pub use disk::{Disk, boot_id};
+pub use inspect::{MAX_LINKS, Member};
+pub use progress::{Awaited, Progress};
 pub use record::Record;
 pub use resolve::Requester;
 pub use resource::{Resource, State};
 
 use self::account::Holder;
 use self::index::Index;
+use self::metrics::Metrics;
 use crate::config::Config;
 use crate::error::{Cause, Result};
 use crate::fetch::Fetcher;
@@ -38,6 +44,7 @@ pub struct Cache {
     pub disks: Vec<Arc<Disk>>,
     pub fetcher: Arc<Fetcher>,
     pub observer: OnceLock<Box<dyn Observer>>,
+    pub metrics: Metrics,
     readers: Readers,
     index: Mutex<Index>,
     /// Disk blocks in use or reserved.
@@ -71,6 +78,8 @@ impl Readers {
 pub struct Hold {
     cache: Arc<Cache>,
     pub resource: Arc<Resource>,
+    /// Why the declaration behind this hold did not get a public resource.
+    pub private_because: Option<String>,
     id: u64,
 }
 
@@ -94,6 +103,7 @@ impl Cache {
             config,
             disks: disks.into_iter().map(Arc::new).collect(),
             observer: OnceLock::new(),
+            metrics: Metrics::default(),
             readers,
             index: Mutex::default(),
             bytes: 0.into(),
@@ -216,7 +226,7 @@ impl Cache {
                 wants_all: fetch != FetchMode::Demand,
                 retired: false,
             });
-            Hold { cache: self.clone(), resource: resource.clone(), id }
+            Hold { cache: self.clone(), resource: resource.clone(), private_because: None, id }
         })
     }
 

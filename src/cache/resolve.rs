@@ -5,19 +5,23 @@ use std::sync::Arc;
 use url::Url;
 
 use super::account::Account;
+use super::metrics::Stage;
 use super::resource::write_listing;
-use super::{Cache, Hold, Record, Resource, record};
+use super::{Awaited, Cache, Hold, Record, Resource, record};
 use crate::error::{Cause, During, Fault, Result};
-use crate::fetch::{Extents, Reservation, Sponsor, retrying};
+use crate::fetch::{Extents, Measurement, Reservation, Sponsor, retrying};
 use crate::resource::{Declaration, Namespace, Pin, Uri, Visibility, check_digest, child_url, decode_path, is_under};
 use crate::source::Probe;
 use crate::text;
 use crate::worker::{Access, Call, Event, Job, Outcome, Question};
 
+const BARE_PATH: &str = "it is a bare local path, and only a `file:` URI can be public";
+
 pub struct Requester {
     pub access: Access,
     pub user: String,
     pub app: String,
+    pub awaited: Arc<Awaited>,
 }
 
 impl Requester {
@@ -48,14 +52,32 @@ fn key(declaration: &Declaration, namespace: &Namespace, (probe, location): &Pro
 
 impl Cache {
     pub async fn acquire(self: &Arc<Self>, declaration: &Declaration, requester: &Requester) -> Result<Hold> {
-        self.config.policy().check(&declaration.uri.url)?;
-        let hold = match self.find_pinned(declaration, requester).await {
-            Some(hold) => hold,
-            None => self.find_or_create(declaration, requester, self.check(declaration, requester).await?).await?,
-        };
-        if hold.resource.record.url == declaration.uri.url {
+        let asked = jiff::Timestamp::now();
+        let hold = self.obtain(declaration, requester).await;
+        let hold = hold.inspect_err(|fault| self.metrics.error(Stage::Declare, fault.cause))?;
+        let record = &hold.resource.record;
+        if record.created < asked && hold.resource.is_whole() {
+            self.metrics.hit(record.namespace.visibility(), record.size);
+        } else {
+            self.metrics.miss(record.namespace.visibility());
+        }
+        if record.url == declaration.uri.url {
             hold.resource.note_declarer(requester.access.identity.uid);
         }
+        Ok(hold)
+    }
+
+    async fn obtain(self: &Arc<Self>, declaration: &Declaration, requester: &Requester) -> Result<Hold> {
+        self.config.policy().check(&declaration.uri.url)?;
+        let (mut hold, found_reason) = match self.find_pinned(declaration, requester).await {
+            Some(hold) => (hold, None),
+            None => {
+                let checked = self.check(declaration, requester).await?;
+                let reason = checked.probe.0.private_because.clone().or(checked.unproven_because.clone());
+                (self.find_or_create(declaration, requester, checked).await?, reason)
+            }
+        };
+        hold.private_because = why_private(declaration, &hold.resource.record, found_reason);
         Ok(hold)
     }
 
@@ -213,7 +235,7 @@ impl Cache {
         } else {
             declaration.pin.clone()
         })?;
-        let bare = declaration.uri.bare.then_some("it is a bare local path, and only a `file:` URI can be public");
+        let bare = declaration.uri.bare.then_some(BARE_PATH);
         let (visibility, unproven_because) = match (declaration.visibility, probe.private_because.as_deref().or(bare)) {
             (Some(visibility @ (Visibility::Private | Visibility::Application)), _) => (visibility, None),
             _ if self.trusted(url).is_some() => (Visibility::Public, None),
@@ -306,6 +328,7 @@ impl Cache {
         let account = draft.0.clone().ok_or_else(Call::unexpected)?;
         if record.version.size.is_none() {
             record::remove_files(&account.disk(), &record.id);
+            requester.awaited.add_download(record.name(), account.clone());
             let access = self.readers.of(&record);
             record.size = retrying(|| self.download(&record, &account, access.unwrap_or(&requester.access))).await?;
             crate::resource::Version { size: Some(record.size), ..record.version.clone() }
@@ -353,6 +376,7 @@ impl Cache {
             }
         };
         let size = whole.range.end;
+        account.measure(Measurement::Fetched(size));
         if let Some(expected) = &record.sha256 {
             match self.fetcher.workers.run(access, Job::Digest { size }, vec![file]).await? {
                 Outcome::Digest(actual) => check_digest(expected, &actual)?,
@@ -361,6 +385,16 @@ impl Cache {
         }
         raw.adopt(generation, whole).map(|()| size)
     }
+}
+
+/// `found` is what checking the source showed, if it was checked.
+fn why_private(declaration: &Declaration, record: &Record, found: Option<String>) -> Option<String> {
+    Some(match (record.namespace.visibility(), declaration.visibility) {
+        (Visibility::Public, _) => return None,
+        (_, Some(asked)) => format!("it was declared with the visibility `{asked}`"),
+        _ if declaration.uri.bare => BARE_PATH.to_owned(),
+        _ => found.or(record.unproven_because.clone()).unwrap_or("its pin matched a private copy in the cache".into()),
+    })
 }
 
 fn not_public(reason: &str) -> Fault {

@@ -11,6 +11,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::account::Account;
+use super::metrics::Stage;
+use super::progress::OpenReads;
 use super::{Cache, Disk, Record};
 use crate::archive::{Body, Tree};
 use crate::error::{Cause, Fault, Result};
@@ -36,6 +38,7 @@ pub struct Resource {
     pub account: Arc<Account>,
     /// How many references to its inodes the kernel has.
     pub kernel_references: AtomicI64,
+    pub(super) open_reads: OpenReads,
     /// Loaded on first use, so that a node with many resources starts quickly.
     content: Mutex<Option<Content>>,
     failures: Mutex<Vec<Failure>>,
@@ -43,7 +46,7 @@ pub struct Resource {
 }
 
 #[derive(Clone)]
-enum Content {
+pub(super) enum Content {
     Plain(Arc<Blob>),
     Tree(Arc<Unpacked>),
 }
@@ -92,7 +95,7 @@ impl Content {
         }
     }
 
-    fn unpacked(self) -> Result<Arc<Unpacked>> {
+    pub(super) fn unpacked(self) -> Result<Arc<Unpacked>> {
         match self {
             Self::Plain(_) => Err(Fault::other("the resource is not an archive")),
             Self::Tree(unpacked) => Ok(unpacked),
@@ -102,15 +105,15 @@ impl Content {
 
 impl Resource {
     pub(super) fn new(record: Record, account: Arc<Account>) -> Self {
-        let (kernel_references, content, failures, declarers) = Default::default();
-        Self { record, account, kernel_references, content, failures, declarers }
+        let (kernel_references, open_reads, content, failures, declarers) = Default::default();
+        Self { record, account, kernel_references, open_reads, content, failures, declarers }
     }
 
-    fn loaded(&self) -> Option<Content> {
+    pub(super) fn loaded(&self) -> Option<Content> {
         self.content.lock().clone()
     }
 
-    fn content(&self) -> Result<Content> {
+    pub(super) fn content(&self) -> Result<Content> {
         let mut content = self.content.lock();
         if let Some(content) = &*content {
             return Ok(content.clone());
@@ -146,11 +149,13 @@ impl Resource {
 
     /// As [`Self::attempt`], remembering what the reader was told.
     async fn serve<T, F: Future<Output = Result<T>>>(&self, what: Access, step: impl Fn(Content) -> F) -> Result<T> {
+        let _open = self.open_reads.begin();
         let result = self.attempt(step).await;
         let mut failures = self.failures.lock();
         failures.retain(|failure| !what.repeats(&failure.what));
         if let Err(fault) = &result {
             tracing::warn!(id = self.record.id, error = ?fault.message, "a read failed");
+            self.account.cache.upgrade().inspect(|cache| cache.metrics.error(Stage::Read, fault.cause));
             if failures.len() >= MAX_FAILURES {
                 failures.remove(0);
             }
@@ -319,13 +324,8 @@ impl Resource {
     }
 
     pub(super) fn commit(&self, even_if_busy: bool) -> Result<()> {
-        let busy = match self.loaded() {
-            Some(Content::Plain(blob)) => blob.is_busy(),
-            Some(Content::Tree(unpacked)) => unpacked.is_busy(),
-            None => return Ok(()),
-        };
-        let content = self.content()?;
-        if busy && !even_if_busy || !content.files().iter().any(|file| file.needs_sync()) {
+        let Some(content) = self.loaded() else { return Ok(()) };
+        if self.is_fetching() && !even_if_busy || !content.files().iter().any(|file| file.needs_sync()) {
             return Ok(());
         }
         let disk = self.account.disk();

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::arguments::{self, Owner, Resources};
-use super::{links, output, terminal};
+use super::{links, output, progress, terminal};
 use crate::container::environment::{self, Environment};
 use crate::container::{ContainerView, Ending, Leftovers};
 use crate::control::{Client, Request};
@@ -47,7 +47,8 @@ pub fn create(
     let link_into = link_into.map(|directory| links::plan(directory, &job, None)).transpose()?;
     let id = id.map_or_else(text::random_id::<5>, Ok)?;
     let token = text::random_id::<8>()?;
-    let container: ContainerView = client.ask(&Request::Create { id, token, job, owner, link_into, watch })?;
+    let container: ContainerView =
+        progress::ask(client, &Request::Create { id, token, job, owner, link_into, watch })?.value;
     links::add(&container).inspect_err(|_| {
         links::remove(&container);
         let _ = client.ask::<Ending>(&Request::End { id: container.id.clone(), leftovers: Leftovers::Discard });
@@ -83,7 +84,7 @@ pub fn rebind(
     let link_into: Result<_> = link_into.transpose();
     let request =
         Request::Rebind { id: id.to_owned(), job, owner, link_into: link_into?, leftovers: leftovers.policy() };
-    let answer = client.ask_fully::<Ending>(&request, None)?;
+    let answer = progress::ask::<Ending>(client, &request)?;
     links::remove(&before);
     let linked = links::add(&client.ask(&view)?);
     match &leftovers.output {

@@ -7,6 +7,7 @@ mod links;
 mod manuals;
 mod node;
 mod output;
+mod progress;
 mod reload;
 mod report;
 mod resources;

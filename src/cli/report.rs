@@ -1,10 +1,12 @@
 //! The commands that show containers, entries and the cache.
 
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use super::terminal::{self, print_json, print_table};
+use crate::cache::MAX_LINKS;
 use crate::container::{ContainerView, EntryView, Summary};
-use crate::control::{Client, Request, ResourceView, Status};
+use crate::control::{Client, Request, ResourceView};
 use crate::error::{Cause, Fault, Result};
 use crate::text;
 
@@ -25,16 +27,30 @@ pub fn containers(client: &Client, json: bool) -> Result<()> {
 
 /// The path with its symlinks resolved as far as it exists, but not into a resource, which would fetch it.
 pub fn resolve_gently(path: &Path, mount: &Path) -> Result<PathBuf> {
-    let mut resolved = PathBuf::new();
-    for component in std::path::absolute(path)?.components() {
-        resolved.push(component);
-        let inside = resolved.strip_prefix(mount).is_ok_and(|rest| rest.components().count() > 1);
-        if !inside {
-            // One step at a time, so that a link made by `--link-into` stops at the entry.
-            resolved = match std::fs::read_link(&resolved) {
-                Ok(target) if target.starts_with(mount) => target,
-                _ => resolved.canonicalize().unwrap_or(resolved),
-            };
+    // A shell may still stand in a working directory that has gone.
+    let from_shell = |error| std::env::var_os("PWD").map(|directory| Path::new(&directory).join(path)).ok_or(error);
+    let absolute = std::path::absolute(path).or_else(from_shell)?;
+    let mut pending: Vec<OsString> = absolute.iter().rev().map(OsStr::to_owned).collect();
+    let in_cache = |path: &Path| ["files", "archives"].iter().any(|area| path.starts_with(mount.join(area)));
+    let (mut resolved, mut links, mut entry) = (PathBuf::new(), 0, None);
+    while let Some(name) = pending.pop() {
+        if name == ".." {
+            resolved.pop();
+        } else if name != "." {
+            resolved.push(name);
+        }
+        if in_cache(&resolved) || entry.as_ref().is_some_and(|entry| resolved.starts_with(entry)) {
+            continue;
+        }
+        match resolved.read_link() {
+            // An entry is not followed, since its name and its container would be lost.
+            Ok(target) if resolved.starts_with(mount) && in_cache(&target) => entry = Some(resolved.clone()),
+            Ok(target) if links < MAX_LINKS => {
+                resolved.pop();
+                pending.extend(target.iter().rev().map(OsStr::to_owned));
+                links += 1;
+            }
+            _ => {}
         }
     }
     Ok(resolved)
@@ -75,6 +91,13 @@ fn modified(mtime_ms: Option<i64>) -> String {
     time.map_or_else(|| "-".to_owned(), |time| time.to_string())
 }
 
+/// The time, and the strongest other identity. The size has its own column.
+fn pinned_version(entry: &EntryView) -> String {
+    let digest = entry.sha256.as_ref().map(|digest| format!(" sha256:{digest:.12}"));
+    let etag = entry.etag.as_ref().map(|etag| format!(" etag:{}", etag.replace('"', "")));
+    modified(entry.mtime_ms) + &digest.or(etag).unwrap_or_default()
+}
+
 pub fn entries(client: &Client, target: Option<&Path>, json: bool) -> Result<()> {
     let entries = find_entries(client, target)?;
     if json {
@@ -89,38 +112,19 @@ pub fn entries(client: &Client, target: Option<&Path>, json: bool) -> Result<()>
             it.state.to_string(),
             fetched,
             it.visibility.to_string(),
-            modified(it.mtime_ms),
+            pinned_version(it),
             it.uri.clone(),
             path,
         ]
     };
     print_table(
-        Some(["CONTAINER", "NAME", "STATE", "FETCHED", "VISIBILITY", "MODIFIED", "URI", "PATH"]),
+        Some(["CONTAINER", "NAME", "STATE", "FETCHED", "VISIBILITY", "VERSION", "URI", "PATH"]),
         entries.iter().map(row),
     )?;
     for entry in &entries {
         entry.error.iter().for_each(|error| terminal::warning(&format!("`{}`: {error}", entry.name)));
     }
     Ok(())
-}
-
-pub fn status(client: &Client, json: bool) -> Result<()> {
-    let status: Status = client.ask(&Request::Status)?;
-    if json {
-        return print_json(&status);
-    }
-    let directories = status.cache_dirs.iter().map(|path| ("Cache directory", path.display().to_string()));
-    let failed = status.failed_cache_dirs.iter().map(|path| ("Failed directory", path.display().to_string()));
-    let rows = [
-        ("Node", format!("{} (sidefs {}, pid {})", status.mount.display(), status.version, status.pid)),
-        ("Containers", status.containers.to_string()),
-        ("Resources", status.resources.to_string()),
-        (
-            "Cache size",
-            format!("{} of a target of {}", text::size(status.cache_bytes), text::size(status.target_bytes)),
-        ),
-    ];
-    print_table(None, rows.into_iter().chain(directories).chain(failed).map(|(name, value)| [name.to_owned(), value]))
 }
 
 pub fn resources(client: &Client, json: bool) -> Result<()> {

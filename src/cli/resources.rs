@@ -1,7 +1,7 @@
 //! From resource options to a job, and the two commands that need only that.
 
 use super::arguments::{Owner, Resources};
-use super::{stage, terminal};
+use super::{progress, stage, terminal};
 use crate::container::Job;
 use crate::control::{self, Client, Request, ResourceView};
 use crate::error::{During, Fault, Result};
@@ -83,7 +83,7 @@ pub fn prefetch(client: &Client, resources: &Resources, owner: &Owner) -> Result
             Fault::other("Resources of an application can only be prefetched for one").hint("Name it with `--app`")
         );
     }
-    let fetched: Vec<ResourceView> = client.ask(&Request::Prefetch { job, owner })?;
+    let fetched: Vec<ResourceView> = progress::ask(client, &Request::Prefetch { job, owner })?.value;
     let bytes = fetched.iter().map(|resource| resource.size).sum();
     terminal::note(&format!("Cached {} ({})", text::count(fetched.len(), "resource"), text::size(bytes)));
     Ok(())

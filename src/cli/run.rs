@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
@@ -11,16 +12,19 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
 use super::arguments::{HADOOP_OPTIONS, RunArguments};
+use super::progress::{self, Meter};
 use super::{container, links, output, terminal};
 use crate::container::{ContainerView, Ending, Leftovers, Problem, environment};
 use crate::control::{Client, Request};
 use crate::error::{Fault, Result};
+use crate::fs::scratch::missed_names;
 use crate::sys;
 use crate::users::{self, Account};
 
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
+const MAX_SUGGESTIONS: usize = 3;
 const RELAYED: [Signal; 9] = [
     Signal::SIGHUP,
     Signal::SIGINT,
@@ -49,7 +53,10 @@ pub fn run(client: &Client, arguments: RunArguments, name_node: bool) -> Result<
             .iter()
             .flat_map(|it| [("HOME", it.home.as_os_str()), ("USER", it.name.as_ref()), ("LOGNAME", it.name.as_ref())]),
     );
-    let outcome = execute(task, (!keep).then(|| (client.clone(), container.id.clone())), account);
+    let meter = Meter::new(client, Some(container.id.clone())).filter(|_| !container.entries.is_empty());
+    let outcome = execute(task, (!keep).then(|| (client.clone(), container.id.clone())), account, meter);
+    let unshipped =
+        if outcome.as_ref().is_ok_and(|status| !status.success()) { unshipped(&container) } else { Vec::new() };
 
     links::remove(&container);
     let (problems, delivered) = if keep {
@@ -73,6 +80,7 @@ pub fn run(client: &Client, arguments: RunArguments, name_node: bool) -> Result<
     }
     delivered.as_ref().err().into_iter().for_each(terminal::error);
     if status != 0 {
+        suggest_shipping(&unshipped);
         warn_of_late_option(&command);
     }
     Ok(if status == 0 && (failed_resource || delivered.is_err()) { OWN_FAILURE } else { status })
@@ -100,7 +108,12 @@ fn task_command(container: &ContainerView, words: &[OsString]) -> Command {
 }
 
 /// With `adopt`, the node learns of the task before it starts, so killing us at any moment cannot release its files.
-fn execute(mut task: Command, adopt: Option<(Client, String)>, account: Option<Account>) -> io::Result<ExitStatus> {
+fn execute(
+    mut task: Command,
+    adopt: Option<(Client, String)>,
+    account: Option<Account>,
+    meter: Option<Meter>,
+) -> io::Result<ExitStatus> {
     let awaited: SigSet = RELAYED.into_iter().chain([Signal::SIGCHLD]).collect();
     sys::reap_own_children();
     let original = awaited.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
@@ -115,13 +128,17 @@ fn execute(mut task: Command, adopt: Option<(Client, String)>, account: Option<A
         account.iter().try_for_each(|account| users::assume(account.uid, account.gid, &account.groups))?;
         Ok(original.thread_set_mask()?)
     });
-    relay_signals(&signals, task.spawn()?)
+    relay_signals(&signals, task.spawn()?, meter)
 }
 
-fn relay_signals(signals: &SignalFd, mut task: Child) -> io::Result<ExitStatus> {
+fn relay_signals(signals: &SignalFd, mut task: Child, mut meter: Option<Meter>) -> io::Result<ExitStatus> {
     loop {
         if let Some(status) = task.try_wait()? {
             return Ok(status);
+        }
+        if let Some(meter) = meter.as_mut().filter(|_| !sys::readable_within(signals.as_fd(), progress::INTERVAL)) {
+            meter.tick();
+            continue;
         }
         let Ok(Some(received)) = signals.read_signal() else { continue };
         let signal = Signal::try_from(received.ssi_signo as i32)?;
@@ -161,6 +178,24 @@ fn explain_start_failure(program: &OsString, error: &io::Error) -> u8 {
             terminal::error(&fault);
             if errno == Some(libc::ENOENT) { NOT_FOUND } else { CANNOT_EXECUTE }
         }
+    }
+}
+
+/// What the task looked for in vain, and the caller's own directory has.
+fn unshipped(container: &ContainerView) -> Vec<String> {
+    if container.link_into.is_some() {
+        return Vec::new();
+    }
+    let missed = missed_names(&container.workdir).unwrap_or_default().into_iter();
+    let forgotten =
+        |name: &String| Path::new(name).exists() && container.workdir.join(name).symlink_metadata().is_err();
+    missed.filter_map(|name| name.into_string().ok()).filter(forgotten).take(MAX_SUGGESTIONS).collect()
+}
+
+fn suggest_shipping(names: &[String]) {
+    if !names.is_empty() {
+        terminal::warning(&format!("The task looked for `{}`, which only your own directory has", names.join("`, `")));
+        terminal::note(&format!("hint: The task has its own directory; add `--files {}`", names.join(",")));
     }
 }
 

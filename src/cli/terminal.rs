@@ -8,10 +8,15 @@ use crate::error::{Fault, Result, printable};
 
 /// A reader that has gone, as `head` does, is no failure.
 pub fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
+    print_if_read(bytes).map(drop)
+}
+
+/// False if the reader has gone.
+pub fn print_if_read(bytes: impl AsRef<[u8]>) -> Result<bool> {
     let mut output = std::io::stdout().lock();
     match output.write_all(bytes.as_ref()).and_then(|()| output.write_all(b"\n")) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        result => Ok(result?),
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
+        result => Ok(result.map(|()| true)?),
     }
 }
 
@@ -23,6 +28,10 @@ pub fn print_table<const N: usize>(
     header: Option<[&str; N]>,
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> Result<()> {
+    print(table(header, rows))
+}
+
+pub fn table<const N: usize>(header: Option<[&str; N]>, rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING);
     if let Some(header) = header {
@@ -32,7 +41,7 @@ pub fn print_table<const N: usize>(
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
-    print(table.trim_fmt())
+    table.trim_fmt()
 }
 
 pub fn note(message: &str) {

@@ -72,6 +72,9 @@ impl Containers {
         }
         let mut leftovers = self.leftovers(container, &state.record, policy)?;
         let was_live = container.live.swap(false, Ordering::Relaxed);
+        if was_live {
+            self.remember(container, &state.record, &before);
+        }
         let changed = was_live || policy == Leftovers::Discard;
         let lingers = was_live && !self.cache.config.debug_delay.is_zero();
         state.record.finished.get_or_insert_with(Timestamp::now);

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry as Slot;
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
@@ -68,6 +69,7 @@ async fn named(cache: &Cache, job: &Job, requester: &Requester) -> Result<Vec<(S
 
 /// Checks every entry with its source, and fetches what must be there before the task starts.
 pub async fn bind(cache: &Arc<Cache>, job: &Job, requester: &Requester) -> Result<Bound> {
+    let started = Instant::now();
     let named = named(cache, job, requester).await?;
     // One source under two names is one resource, also if it has no version to be recognised by.
     let nameless =
@@ -93,7 +95,9 @@ pub async fn bind(cache: &Arc<Cache>, job: &Job, requester: &Requester) -> Resul
         let hold = hold.or_else(|| cache.hold(&holds[first].resource, &requester.access, fetch));
         let hold = hold.ok_or_else(|| Fault::other("a held resource was evicted"))?;
         let record = &hold.resource.record;
-        entries.push(Entry { name, uri, kind, fetch, classpath, resource: record.id.clone(), path: record.path() });
+        let (resource, path) = (record.id.clone(), record.path());
+        let private_because = holds.get(first).unwrap_or(&hold).private_because.clone();
+        entries.push(Entry { name, uri, kind, fetch, classpath, resource, path, private_because });
         holds.push(hold);
     }
     let pairs = || entries.iter().zip(&holds);
@@ -109,9 +113,13 @@ pub async fn bind(cache: &Arc<Cache>, job: &Job, requester: &Requester) -> Resul
     let eager = pairs().filter(|(entry, _)| entry.fetch == FetchMode::Eager);
     let finish = |(entry, hold): (&Entry, &Hold)| {
         let (resource, action) = (hold.resource.clone(), entry.failed_to_fetch());
+        if !resource.is_whole() {
+            requester.awaited.add(entry.name.clone(), resource.clone());
+        }
         async move { resource.finish().await.during(|| action) }
     };
     stream::iter(eager.map(finish).collect::<Vec<_>>()).buffer_unordered(PARALLEL_FETCHES).try_collect::<()>().await?;
+    cache.metrics.localized(started.elapsed());
     Ok(Bound { entries, holds, user_classpath_first: job.user_classpath_first })
 }
 

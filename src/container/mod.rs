@@ -2,6 +2,7 @@
 
 mod ending;
 pub mod environment;
+mod history;
 mod job;
 mod process;
 mod record;
@@ -18,6 +19,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 pub use ending::{Ending, Leftovers};
+pub use history::{Located, Snapshot};
 pub use job::{Bound, Job, bind, pin};
 pub use process::Process;
 pub use record::{Entry, LinkInto};
@@ -43,6 +45,7 @@ pub struct Containers {
     /// Applications that have finished, whose resources go with their last container.
     finished_apps: Mutex<HashSet<Namespace>>,
     closed: AtomicBool,
+    history_turn: Mutex<()>,
     itself: Weak<Self>,
 }
 
@@ -136,6 +139,7 @@ impl Containers {
             all,
             finished_apps,
             closed,
+            history_turn: Mutex::default(),
             itself: itself.clone(),
         });
         for disk in &containers.cache.disks {

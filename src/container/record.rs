@@ -30,6 +30,7 @@ pub struct Entry {
     pub resource: String,
     /// The resource's place under the mount directory.
     pub path: PathBuf,
+    pub private_because: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

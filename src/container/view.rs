@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Container, Containers, Entry, LinkInto, State};
-use crate::cache::{self, Resource};
+use crate::cache::{self, Progress, Resource};
 use crate::error::{Cause, Fault};
 use crate::resource::{Kind, Visibility, redacted};
 
@@ -50,6 +50,9 @@ pub struct EntryView {
     pub path: PathBuf,
     pub fetched_bytes: u64,
     pub error: Option<String>,
+    pub cause: Option<Cause>,
+    pub hint: Option<String>,
+    pub private_because: Option<String>,
     pub id: String,
     pub classpath: bool,
 }
@@ -108,9 +111,21 @@ impl Containers {
             path: self.mount.join(&entry.path),
             fetched_bytes: resource.map_or(0, Resource::fetched_bytes),
             error: fault.map(|fault| fault.message.clone()),
+            cause: fault.map(|fault| fault.cause),
+            hint: fault.and_then(|fault| fault.hint.clone()),
+            private_because: entry.private_because.clone(),
             id: entry.resource.clone(),
             classpath: entry.classpath,
         }
+    }
+
+    /// The entries for which some reader is waiting.
+    pub fn awaited(&self, container: &Container) -> Vec<Progress> {
+        let progress = |entry: &Entry| {
+            let resource = self.cache.by_id(&entry.resource).filter(|resource| resource.keeps_a_reader_waiting())?;
+            Some(resource.progress(entry.name.clone()))
+        };
+        container.state.lock().record.entries.iter().filter_map(progress).collect()
     }
 
     pub fn summary(&self, container: &Container) -> Summary {

@@ -11,7 +11,7 @@ use super::Owner;
 use crate::cache::{Requester, Resource};
 use crate::container::Container;
 use crate::error::{Cause, Fault, Result};
-use crate::resource::name;
+use crate::resource::{Namespace, name};
 use crate::worker::{Access, Identity};
 use crate::{sys, users};
 
@@ -91,7 +91,8 @@ impl Caller {
             None => (Identity::new(self.uid, self.gid, self.groups.clone(), environment), self.root.clone()),
         };
         identity.properties = properties;
-        Ok(Requester { user: users::name_of(identity.uid), app, access: Access { identity: Arc::new(identity), root } })
+        let (user, awaited) = (users::name_of(identity.uid), Arc::default());
+        Ok(Requester { user, app, awaited, access: Access { identity: Arc::new(identity), root } })
     }
 
     pub fn may_manage(&self, container: &Container) -> bool {
@@ -100,6 +101,10 @@ impl Caller {
 
     pub fn may_see(&self, resource: &Resource) -> bool {
         self.is_administrator || resource.was_declared_by(self.uid)
+    }
+
+    pub fn may_enter(&self, namespace: &Namespace) -> bool {
+        self.is_administrator || namespace.owner().is_none_or(|uid| uid == self.uid)
     }
 
     pub fn may_evict(&self, resource: &Resource) -> bool {

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use super::protocol::{Envelope, PROTOCOL};
 use super::{Request, with_socket_path};
 use crate::error::{Cause, Fault, Result};
-use crate::wire;
+use crate::{sys, wire};
 
 /// A server that dies drops its connections; its successor takes the request again.
 const TRIES: u32 = 20;
@@ -44,6 +44,29 @@ impl Client {
     }
 
     pub fn ask_fully<T: DeserializeOwned>(&self, request: &Request, patience: Option<Duration>) -> Result<Answer<T>> {
+        self.exchange(request, patience, |_| {})
+    }
+
+    /// Calls `tick` after each `interval` that passes without an answer.
+    pub fn ask_ticking<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        interval: Duration,
+        mut tick: impl FnMut(),
+    ) -> Result<Answer<T>> {
+        self.exchange(request, None, |connection| {
+            while !sys::readable_within(connection.as_fd(), interval) {
+                tick();
+            }
+        })
+    }
+
+    fn exchange<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        patience: Option<Duration>,
+        mut wait: impl FnMut(&UnixStream),
+    ) -> Result<Answer<T>> {
         let root = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let mut last = Fault::other("The node did not answer");
         for attempt in 0..TRIES {
@@ -61,7 +84,7 @@ impl Client {
             let sent = wire::send(&connection, &Envelope { protocol: PROTOCOL, request }, &[root.as_fd()]);
             // A node that refuses a request unread still says why.
             let sent = sent.or_else(|error| if is_hang_up(&error) { Ok(()) } else { Err(error) });
-            match sent.and_then(|()| wire::receive::<Result<T>>(&connection)) {
+            match sent.map(|()| wait(&connection)).and_then(|()| wire::receive::<Result<T>>(&connection)) {
                 Ok((Ok(value), mut descriptors)) => {
                     return Ok(Answer { value, descriptor: descriptors.pop(), connection });
                 }

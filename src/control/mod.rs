@@ -2,14 +2,16 @@
 
 mod caller;
 mod client;
+mod exporter;
 mod protocol;
+mod reports;
 mod service;
 
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-pub use client::Client;
+pub use client::{Answer, Client};
 pub use protocol::{Owner, Request, ResourceView, Status, Unmount};
 pub use service::Service;
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cache::State;
+use crate::cache::{Progress, State};
 use crate::container::{Job, Leftovers, LinkInto};
 use crate::resource::{Kind, Visibility};
 
@@ -89,6 +89,22 @@ pub enum Request {
         app: String,
         user: Option<String>,
     },
+    /// `Vec<Progress>`, of what a container's readers wait for, or else this process's other requests.
+    Progress {
+        container: Option<String>,
+    },
+    /// `Option<Located>`. `name` is the path as it was typed, if it may mean an entry of the latest container.
+    Locate {
+        path: PathBuf,
+        name: Option<PathBuf>,
+    },
+    /// `Member`
+    Inspect {
+        resource: String,
+        path: PathBuf,
+    },
+    /// `String`
+    Metrics,
     /// `Status`
     Status,
     /// `Vec<ResourceView>`
@@ -128,6 +144,29 @@ pub struct Status {
     pub resources: usize,
     pub containers: usize,
     pub passthrough: bool,
+    #[serde(flatten)]
+    pub usage: Usage,
+}
+
+/// Counts are since the server started.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    pub namespaces: Vec<NamespaceUsage>,
+    pub hits: u64,
+    pub misses: u64,
+    pub hit_rate: Option<f64>,
+    pub fetches_in_flight: usize,
+    /// Those that the caller may see, each named by its URI.
+    pub fetches: Vec<Progress>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NamespaceUsage {
+    /// Its place under `files/` and `archives/`, or `others` for the sum of those that the caller may not see.
+    pub namespace: String,
+    pub resources: usize,
+    pub bytes: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -14,9 +14,9 @@ use tokio::runtime::Handle;
 
 use super::caller::Caller;
 use super::protocol::{Envelope, PROTOCOL};
-use super::{Owner, Request, ResourceView, Status, Unmount};
-use crate::cache::{Cache, Resource};
-use crate::container::{self, Container, Containers, Job, Leftovers, Plan, Process};
+use super::{Owner, Request, ResourceView, Unmount};
+use crate::cache::{Awaited, Cache, Progress, Requester};
+use crate::container::{self, Bound, Container, Containers, Job, Leftovers, Plan, Process};
 use crate::error::{Cause, Fault, Result};
 use crate::resource::{FetchMode, Namespace, redacted};
 use crate::{sys, text, users, wire};
@@ -49,11 +49,13 @@ pub struct Service {
 pub struct Activity {
     connections: HashMap<u32, usize>,
     latest: Instant,
+    /// What open requests wait for, with the user and the process that made them.
+    awaited: Vec<((u32, i32), Weak<Awaited>)>,
 }
 
 impl Default for Activity {
     fn default() -> Self {
-        Self { connections: HashMap::new(), latest: Instant::now() }
+        Self { connections: HashMap::new(), latest: Instant::now(), awaited: Vec::new() }
     }
 }
 
@@ -73,6 +75,7 @@ fn refuse(connection: &UnixStream, fault: Fault) {
 
 impl Service {
     pub fn accept_forever(self: Arc<Self>, listener: &UnixListener) {
+        self.start_metrics_endpoint();
         loop {
             match listener.accept() {
                 Ok((connection, _)) => self.admit(connection),
@@ -164,6 +167,22 @@ impl Service {
         })
     }
 
+    /// Holds a job's resources, and meanwhile lets the caller ask how far its fetches have come.
+    fn bind(&self, job: &Job, requester: &Requester, caller: &Caller, connection: &UnixStream) -> Result<Bound> {
+        {
+            let awaited = &mut self.activity.lock().awaited;
+            awaited.retain(|(_, fetches)| fetches.strong_count() > 0);
+            awaited.push(((caller.uid, caller.pid), Arc::downgrade(&requester.awaited)));
+        }
+        self.wait(connection, container::bind(&self.cache, job, requester))
+    }
+
+    fn awaited_by(&self, caller: &Caller) -> Vec<Progress> {
+        let requests = self.activity.lock().awaited.clone();
+        let own = requests.iter().filter(|(asker, _)| *asker == (caller.uid, caller.pid));
+        own.filter_map(|(_, fetches)| fetches.upgrade()).flat_map(|fetches| fetches.progress()).collect()
+    }
+
     /// Another user's container is as good as absent.
     fn container(&self, id: &str, caller: &Caller) -> Result<Arc<Container>> {
         let container = self.containers.get(id).filter(|container| caller.may_manage(container));
@@ -190,7 +209,7 @@ impl Service {
                 let user = (container.uid != caller.uid).then(|| container.uid.to_string());
                 let requester = caller.requester(Owner { user, ..owner }, &container.app())?;
                 containers.check_leftovers(&container, leftovers)?;
-                let bound = self.wait(connection, container::bind(&self.cache, &job, &requester))?;
+                let bound = self.bind(&job, &requester, caller, connection)?;
                 let ending = containers.rebind(&container, &requester, bound, link_into, leftovers)?;
                 self.cache.trim();
                 with_descriptor(ending)
@@ -210,7 +229,15 @@ impl Service {
             }
             Request::Prefetch { job, owner } => plain(self.prefetch(job, owner, caller, connection)?),
             Request::FinishApp { app, user } => plain(self.finish_app(&app, user.as_deref(), caller)?),
-            Request::Status => plain(self.status()),
+            Request::Progress { container: Some(id) } => plain(containers.awaited(&*self.container(&id, caller)?)),
+            Request::Progress { container: None } => plain(self.awaited_by(caller)),
+            Request::Locate { path, name } => {
+                let live = visible().filter(|container| container.is_live());
+                plain(containers.locate(&path, name.as_deref(), live, (caller.uid, caller.is_administrator)))
+            }
+            Request::Inspect { resource, path } => plain(self.inspect(&resource, &path, caller)?),
+            Request::Metrics => plain(self.metrics()?),
+            Request::Status => plain(self.status(caller)),
             Request::Resources => plain(self.views(self.cache.resources().iter().filter(|it| caller.may_see(it)))),
             Request::Evict { ids } => plain(self.evict(&ids, caller)?),
             Request::Clean => plain(self.clean(caller)),
@@ -244,7 +271,7 @@ impl Service {
         if self.containers.count_of(requester.access.identity.uid, MAX_CONTAINERS_PER_USER) >= MAX_CONTAINERS_PER_USER {
             return Err(Fault::other(format!("A user may have at most {MAX_CONTAINERS_PER_USER} containers")));
         }
-        let bound = self.wait(connection, container::bind(&self.cache, job, &requester))?;
+        let bound = self.bind(job, &requester, caller, connection)?;
         let container = self.containers.create(plan, &requester, bound)?;
         self.cache.trim();
         Ok(container)
@@ -259,7 +286,7 @@ impl Service {
     ) -> Result<Vec<ResourceView>> {
         job.declarations.iter_mut().for_each(|declaration| declaration.fetch = FetchMode::Eager);
         let requester = caller.requester(owner, "prefetch")?;
-        let bound = self.wait(connection, container::bind(&self.cache, &job, &requester))?;
+        let bound = self.bind(&job, &requester, caller, connection)?;
         let mut views = self.views(bound.holds.iter().map(|hold| &hold.resource));
         // A copy found by its digest came from a URI that is not the caller's to see.
         views.iter_mut().zip(&bound.entries).for_each(|(view, entry)| view.uri = redacted(&entry.uri.url));
@@ -283,60 +310,6 @@ impl Service {
         }
         apps.iter().for_each(|app| self.containers.finish_app(app));
         Ok(())
-    }
-
-    fn status(&self) -> Status {
-        let directories = |failed: bool| {
-            self.cache
-                .disks
-                .iter()
-                .filter(|disk| disk.has_failed() == failed)
-                .map(|disk| disk.directory.clone())
-                .collect()
-        };
-        Status {
-            pid: std::process::id(),
-            supervisor_pid: std::os::unix::process::parent_id(),
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-            mount: self.mount.clone(),
-            cache_dirs: directories(false),
-            failed_cache_dirs: directories(true),
-            cache_bytes: self.cache.bytes(),
-            target_bytes: self.cache.config.target_size.0,
-            resources: self.cache.count(),
-            containers: self.containers.live_count(),
-            passthrough: self.passthrough,
-        }
-    }
-
-    fn view(&self, resource: &Resource) -> ResourceView {
-        let record = &resource.record;
-        let (user, app) = match record.namespace.clone() {
-            Namespace::Public => (None, None),
-            Namespace::Private { user, .. } => (Some(user), None),
-            Namespace::Application { user, app, .. } => (Some(user), Some(app)),
-        };
-        ResourceView {
-            id: record.id.clone(),
-            uri: redacted(&record.url),
-            kind: record.kind,
-            visibility: record.namespace.visibility(),
-            user,
-            app,
-            mtime_ms: record.version.mtime_ms(),
-            size: record.size,
-            sha256: record.sha256.clone(),
-            state: resource.state(),
-            fetched_bytes: resource.fetched_bytes(),
-            disk_bytes: resource.account.bytes(),
-            references: resource.account.holders(),
-            path: self.mount.join(record.path()),
-            error: resource.fault().map(|fault| fault.message),
-        }
-    }
-
-    fn views<'a>(&self, resources: impl Iterator<Item = &'a Arc<Resource>>) -> Vec<ResourceView> {
-        resources.map(|resource| self.view(resource)).collect()
     }
 
     fn evict(&self, ids: &[String], caller: &Caller) -> Result<Vec<ResourceView>> {

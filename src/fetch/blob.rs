@@ -301,6 +301,7 @@ impl Blob {
     }
 
     fn fail(&self, state: &mut State, fault: Fault, range: &Range<u64>) {
+        self.sponsor.measure(super::Measurement::Failed(fault.cause));
         match fault.cause {
             Cause::Changed | Cause::Missing => self.extents.drop_unproven(),
             Cause::Damaged => self.extents.clear(),

@@ -14,6 +14,7 @@ mod transfer;
 mod unpacked;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -27,7 +28,7 @@ pub use retry::retrying;
 pub use unpacked::Unpacked;
 
 use crate::config::Config;
-use crate::error::Result;
+use crate::error::{Cause, Result};
 use crate::worker::{Access, Job, Outcome, Workers};
 
 /// Parallel transfers on the whole node, beyond the one that each resource may always have.
@@ -66,6 +67,15 @@ impl Fetcher {
     }
 }
 
+/// What a fetch tells its sponsor, to be counted.
+#[derive(Clone, Copy)]
+pub enum Measurement {
+    /// From a request to the first of its bytes in the cache file.
+    FirstBytes(Duration),
+    Fetched(u64),
+    Failed(Cause),
+}
+
 /// On whose behalf and at whose cost a resource is fetched.
 #[async_trait]
 pub trait Sponsor: Send + Sync {
@@ -80,6 +90,7 @@ pub trait Sponsor: Send + Sync {
     async fn reserve(&self, bytes: u64) -> Result<()>;
     /// Gives back reserved room, and counts what the resource's files take instead.
     fn unreserve(&self, bytes: u64);
+    fn measure(&self, _measurement: Measurement) {}
 }
 
 /// Room on the disk for bytes that are about to be written.

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::extents::replaced;
 use super::retry::{Retry, retrying};
-use super::{Blob, Level, Reservation};
+use super::{Blob, Level, Measurement, Reservation};
 use crate::error::{Cause, Fault, Result};
 use crate::resource::check_digest;
 use crate::worker::{Access, Call, Event, Job, Outcome, Part};
@@ -65,13 +66,19 @@ impl Blob {
             }
         };
         let job = Job::Fetch { parts, stream, confirm: self.origin.listing.is_some() };
+        let mut asked = Some(Instant::now());
         let mut call = self.fetcher.workers.start(&access, job, vec![file])?;
         let (mut unsettled, mut stopped) = (0, None);
         let outcome = loop {
             match call.next().await {
                 Event::Done(outcome) => break stopped.map_or(outcome, Err)?,
                 Event::Wrote(piece) if gaps.iter().any(|gap| contains(gap, &piece.range)) => {
-                    unsettled += piece.range.end - piece.range.start;
+                    if let Some(asked) = asked.take() {
+                        self.sponsor.measure(Measurement::FirstBytes(asked.elapsed()));
+                    }
+                    let length = piece.range.end - piece.range.start;
+                    self.sponsor.measure(Measurement::Fetched(length));
+                    unsettled += length;
                     if unsettled >= SETTLE_BYTES {
                         reservation.release(std::mem::take(&mut unsettled));
                     }

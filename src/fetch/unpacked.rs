@@ -113,6 +113,26 @@ impl Unpacked {
         Ok(tree)
     }
 
+    /// The member table, if having it takes no fetch.
+    pub fn cached_tree(&self) -> Result<Option<Arc<Tree>>> {
+        let loaded = self.state.lock().tree.clone();
+        loaded.map_or_else(|| Ok(self.read_stored()?.map(Arc::new)), |tree| Ok(Some(tree)))
+    }
+
+    /// The first `length` bytes of a member, if having them takes no fetch.
+    pub fn cached_start(&self, tree: &Tree, data: &Data, length: u64) -> Result<Option<Vec<u8>>> {
+        let read = |file: &Extents, start: u64| file.read(&(start..start.saturating_add(length)));
+        match data {
+            Data::Text(text) => Ok(Some(tree.text(text).to_vec())),
+            Data::Flat(Store::Raw, offset) => read(&self.blob.extents, *offset),
+            Data::Flat(Store::Pack, offset) => read(&self.pack, *offset),
+            Data::Zipped(index) => {
+                tree.zipped.get(*index as usize).map_or(Ok(None), |it| read(&self.pack, it.pack.start))
+            }
+            Data::Sparse(..) => Ok(None),
+        }
+    }
+
     fn loaded_or_loading(self: &Arc<Self>) -> Result<Result<Arc<Tree>, Task<Arc<Tree>>>> {
         let mut state = self.state.lock();
         if let Some(tree) = &state.tree {

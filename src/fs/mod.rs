@@ -1,5 +1,6 @@
 //! The three FUSE file systems under a node's directory. They translate; the layers below decide.
 
+mod attributes;
 mod layout;
 mod opens;
 mod resources;

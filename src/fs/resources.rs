@@ -13,13 +13,13 @@ use std::time::{Duration, SystemTime};
 use fuser::{
     Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, KernelConfig, LockOwner,
     OpenAccMode, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
-    ReplyOpen, ReplyStatfs, Request,
+    ReplyOpen, ReplyStatfs, ReplyXattr, Request,
 };
 use tokio::runtime::Handle;
 
 use super::layout::{Inode, Upper, holder_inode, member_inode, namespace_inode, upper_directories};
 use super::waiting::answer;
-use super::{Area, Opens, errno, session};
+use super::{Area, Opens, attributes, errno, session};
 use crate::archive::{Body, Node, Time, Tree};
 use crate::cache::{Cache, Resource};
 
@@ -380,6 +380,20 @@ impl Filesystem for Resources {
                 Err(errno) => reply.error(errno),
             },
         );
+    }
+
+    fn getxattr(&self, request: &Request, inode: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        let resource = Inode::of(inode).serial().ok_or(attributes::UNSUPPORTED).and_then(|it| self.view.resource(it));
+        attributes::send(resource.and_then(|resource| attributes::get(&resource, request.uid(), name)), room, reply);
+    }
+
+    /// Members list none, so that `ls -l` stops asking and copies of them carry none.
+    fn listxattr(&self, request: &Request, inode: INodeNo, room: u32, reply: ReplyXattr) {
+        let resource = match Inode::of(inode) {
+            Inode::Member { serial, node: Tree::ROOT } => self.view.resource(serial),
+            _ => Err(attributes::UNSUPPORTED),
+        };
+        attributes::send(resource.map(|resource| attributes::list(&resource, request.uid())), room, reply);
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {

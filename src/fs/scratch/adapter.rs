@@ -9,14 +9,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fuser::{
-    Errno, FallocateFlags, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, KernelConfig,
-    LockOwner, Mode, OpenAccMode, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
-    ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, Request, SecurityContext, SetAttr, Whence,
-    WriteFlags,
+    Errno, FallocateFlags, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, IoctlFlags,
+    KernelConfig, LockOwner, Mode, OpenAccMode, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, Request,
+    SecurityContext, SetAttr, Whence, WriteFlags,
 };
 use rustix::fs::{AtFlags, OFlags, SeekFrom};
 
-use super::{Scratch, attr_of, by_descriptor, real_flags};
+use super::{Scratch, attr_of, by_descriptor, misses, real_flags};
 use crate::fs::{Area, session};
 
 /// Writes through a shared mapping change a passed-through file's times without the kernel's FUSE side knowing.
@@ -369,6 +369,24 @@ impl Filesystem for Adapter {
 
     fn fsyncdir(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         send_empty(self.0.file(inode).and_then(|directory| File::open(by_descriptor(&directory))?.sync_all()), reply);
+    }
+
+    fn ioctl(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        _: FileHandle,
+        _: IoctlFlags,
+        command: u32,
+        _: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        if command != misses::COMMAND {
+            return reply.error(Errno::ENOTTY);
+        }
+        let names = self.0.nodes.read().misses.get(&inode).map(misses::Misses::to_bytes);
+        reply.ioctl(0, &names.unwrap_or_default());
     }
 
     fn statfs(&self, _: &Request, inode: INodeNo, reply: ReplyStatfs) {

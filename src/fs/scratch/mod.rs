@@ -4,6 +4,7 @@
 //! after a crash as a read can.
 
 mod adapter;
+mod misses;
 mod nodes;
 
 use std::collections::HashMap;
@@ -25,6 +26,7 @@ use rustix::io::Errno;
 use self::nodes::{Nodes, open_child};
 use crate::cache::Disk;
 pub use adapter::Adapter;
+pub use misses::missed_names;
 
 /// Passed-through writes cannot be checked against the free-space floor, so that takes this much room to spare.
 const PASSTHROUGH_HEADROOM: i128 = 4 << 30;
@@ -115,7 +117,11 @@ impl Scratch {
             let metadata = directory.metadata()?;
             return attr_of(nodes.remember_container(disk, name)?, &metadata);
         }
-        let metadata = open_child(nodes.open(&self.roots, parent)?, name)?.metadata()?;
+        let child = open_child(nodes.open(&self.roots, parent)?, name);
+        if child.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+            nodes.missed(parent, name);
+        }
+        let metadata = child?.metadata()?;
         attr_of(nodes.remember(parent, name, &metadata)?, &metadata)
     }
 

@@ -16,11 +16,15 @@ use fuser::{BackingId, INodeNo};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
+use super::misses::Misses;
+
 #[derive(Default)]
 pub struct Nodes {
     nodes: HashMap<INodeNo, Node>,
     by_file: HashMap<(Tenancy, u64), INodeNo>,
     containers: HashMap<OsString, Container>,
+    /// By working directory.
+    pub misses: HashMap<INodeNo, Misses>,
     last_number: u64,
 }
 
@@ -130,6 +134,10 @@ impl Nodes {
     /// Notes that the kernel is about to be told of a file.
     pub fn remember(&mut self, parent: INodeNo, name: &OsStr, metadata: &Metadata) -> io::Result<INodeNo> {
         let &mut Node { disk, container, tenancy, .. } = self.get(parent)?;
+        // Making a file starts with a lookup that fails.
+        if let Some(misses) = self.misses.get_mut(&parent) {
+            misses.remove(name);
+        }
         let inode = match self.by_file.get(&(tenancy, metadata.ino())) {
             Some(inode) => *inode,
             None => self.add(disk, Some((container, tenancy)), metadata.ino()),
@@ -139,6 +147,12 @@ impl Nodes {
             self.get(inode)?.names.clear();
         }
         self.looked_up(inode, parent, name)
+    }
+
+    pub fn missed(&mut self, parent: INodeNo, name: &OsStr) {
+        if self.nodes.get(&parent).is_some_and(|node| node.container == parent) {
+            self.misses.entry(parent).or_default().add(name);
+        }
     }
 
     /// For a file that has no name yet.
@@ -202,6 +216,7 @@ impl Nodes {
             return None;
         }
         let node = self.nodes.remove(&inode)?;
+        self.misses.remove(&inode);
         self.by_file.remove(&(node.tenancy, node.real_inode));
         if let Some((_, name)) = node.names.first().filter(|_| node.container == inode) {
             self.containers.remove(name);
@@ -214,6 +229,7 @@ impl Nodes {
         self.last_number += 1;
         let container = self.containers.get_mut(name)?;
         let (root, old) = (container.root, std::mem::replace(&mut container.tenancy, self.last_number));
+        self.misses.remove(&root);
         let node = self.nodes.get_mut(&root)?;
         node.tenancy = self.last_number;
         if !keep_root {

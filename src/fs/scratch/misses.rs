@@ -1,0 +1,52 @@
+//! The names that a task looked for at the top of its working directory and did not find.
+//!
+//! They are read with an ioctl on the directory. An extended attribute would make every write call the server.
+
+use std::collections::VecDeque;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use crate::sys;
+
+const MAX_BYTES: usize = 4096;
+const NUMBER: u8 = 0xF5;
+pub(super) const COMMAND: u32 = sys::read_opcode::<MAX_BYTES>(NUMBER);
+
+/// Newest first, and no more than fit in one answer.
+#[derive(Default)]
+pub struct Misses {
+    names: VecDeque<OsString>,
+    bytes: usize,
+}
+
+impl Misses {
+    pub fn add(&mut self, name: &OsStr) {
+        self.remove(name);
+        self.names.push_front(name.to_owned());
+        self.bytes += name.len() + 1;
+        while self.bytes > MAX_BYTES {
+            self.bytes -= self.names.pop_back().map_or(self.bytes, |oldest| oldest.len() + 1);
+        }
+    }
+
+    pub fn remove(&mut self, name: &OsStr) {
+        if let Some(position) = self.names.iter().position(|known| known == name) {
+            self.names.remove(position);
+            self.bytes -= name.len() + 1;
+        }
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        self.names.iter().flat_map(|name| name.as_bytes().iter().chain(b"\0")).copied().collect()
+    }
+}
+
+/// The client's side.
+pub fn missed_names(workdir: &Path) -> io::Result<Vec<OsString>> {
+    let bytes = sys::read_by_ioctl::<MAX_BYTES>(&File::open(workdir)?, NUMBER)?;
+    let names = bytes.split(|byte| *byte == 0).filter(|name| !name.is_empty());
+    Ok(names.map(|name| OsStr::from_bytes(name).to_owned()).collect())
+}
