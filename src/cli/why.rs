@@ -198,13 +198,13 @@ fn explain_working(subject: &Subject, rest: &Path) -> Explanation {
     let hint = if rest.ends_with("conda-unpack") {
         format!(
             "`conda-unpack` fails, as it writes into the archive, which is shared and read-only; \
-             skip it and run `{name}/bin/python`, or run it in a copy made with `cp -rL {name} copy; chmod -R u+w copy`"
+             skip it and run `{name}/bin/python`, or run it in a copy made with `cp -rH {name} copy; chmod -R u+w copy`"
         )
     } else {
         let aside = if subject.is_archive { " (as by `conda-unpack` or `pip install`)" } else { "" };
         format!(
             "It is shared and read-only, so a write{aside} fails; \
-             write elsewhere in the working directory, or into a copy made with `cp -rL {name} copy; chmod -R u+w copy`"
+             write elsewhere in the working directory, or into a copy made with `cp -rH {name} copy; chmod -R u+w copy`"
         )
     };
     say(format!("{works} to `{target}`, from `{uri}`, which is {state} and {sharing}"), hint)

@@ -4,6 +4,7 @@
 //! "not supported", which is therefore the answer to all that is not ours.
 
 use std::ffi::OsStr;
+use std::path::Path;
 
 use fuser::{Errno, ReplyXattr};
 
@@ -13,7 +14,7 @@ use crate::resource::redacted;
 const PREFIX: &str = "user.sidefs.";
 pub const UNSUPPORTED: Errno = Errno::EOPNOTSUPP;
 
-fn facts(resource: &Resource, asker: Option<u32>) -> impl Iterator<Item = (&'static str, String)> {
+fn facts(resource: &Resource, mount: &Path, asker: Option<u32>) -> impl Iterator<Item = (&'static str, String)> {
     let record = &resource.record;
     // An error may quote the URI.
     let trusted = asker.is_some_and(|uid| uid == 0 || resource.was_declared_by(uid));
@@ -30,20 +31,20 @@ fn facts(resource: &Resource, asker: Option<u32>) -> impl Iterator<Item = (&'sta
         ("sha256", record.sha256.clone()),
         ("state", Some(resource.state().to_string())),
         ("fetched_bytes", Some(resource.fetched_bytes().to_string())),
-        ("path", Some(record.path().display().to_string())),
+        ("path", Some(mount.join(record.path()).display().to_string())),
         ("error", resource.fault().filter(|_| trusted).map(|fault| fault.message)),
     ];
     facts.into_iter().filter_map(|(name, value)| Some((name, value?)))
 }
 
-pub fn get(resource: &Resource, asker: Option<u32>, name: &OsStr) -> Result<String, Errno> {
+pub fn get(resource: &Resource, mount: &Path, asker: Option<u32>, name: &OsStr) -> Result<String, Errno> {
     let name = name.to_str().and_then(|name| name.strip_prefix("user.")).ok_or(UNSUPPORTED)?;
     let wanted = name.strip_prefix("sidefs.").ok_or(Errno::ENODATA)?;
-    facts(resource, asker).find(|(name, _)| *name == wanted).map(|(_, value)| value).ok_or(Errno::ENODATA)
+    facts(resource, mount, asker).find(|(name, _)| *name == wanted).map(|(_, value)| value).ok_or(Errno::ENODATA)
 }
 
-pub fn list(resource: &Resource, asker: Option<u32>) -> String {
-    facts(resource, asker).map(|(name, _)| format!("{PREFIX}{name}\0")).collect()
+pub fn list(resource: &Resource, mount: &Path, asker: Option<u32>) -> String {
+    facts(resource, mount, asker).map(|(name, _)| format!("{PREFIX}{name}\0")).collect()
 }
 
 /// With no `room`, the caller asks only for the size.

@@ -6,6 +6,7 @@
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
@@ -40,6 +41,7 @@ pub struct Resources {
 
 struct View {
     area: Area,
+    mount: PathBuf,
     cache: Arc<Cache>,
     shared: bool,
     owner: (u32, u32),
@@ -54,9 +56,16 @@ struct Listed {
 }
 
 impl Resources {
-    pub fn new(area: Area, cache: Arc<Cache>, shared: bool, opens: Option<Opens>, passthrough: bool) -> Self {
+    pub fn new(
+        area: Area,
+        mount: PathBuf,
+        cache: Arc<Cache>,
+        shared: bool,
+        opens: Option<Opens>,
+        passthrough: bool,
+    ) -> Self {
         let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        let view = Arc::new(View { area, cache, shared, owner, started: SystemTime::now() });
+        let view = Arc::new(View { area, mount, cache, shared, owner, started: SystemTime::now() });
         Self { view, runtime: Handle::current(), opens: opens.map(Arc::new), passthrough }
     }
 }
@@ -384,7 +393,11 @@ impl Filesystem for Resources {
 
     fn getxattr(&self, request: &Request, inode: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
         let resource = Inode::of(inode).serial().ok_or(attributes::UNSUPPORTED).and_then(|it| self.view.resource(it));
-        attributes::send(resource.and_then(|resource| attributes::get(&resource, request.uid(), name)), room, reply);
+        attributes::send(
+            resource.and_then(|resource| attributes::get(&resource, &self.view.mount, request.uid(), name)),
+            room,
+            reply,
+        );
     }
 
     /// Members list none, so that `ls -l` stops asking and copies of them carry none.
@@ -393,7 +406,11 @@ impl Filesystem for Resources {
             Inode::Member { serial, node: Tree::ROOT } => self.view.resource(serial),
             _ => Err(attributes::UNSUPPORTED),
         };
-        attributes::send(resource.map(|resource| attributes::list(&resource, request.uid())), room, reply);
+        attributes::send(
+            resource.map(|resource| attributes::list(&resource, &self.view.mount, request.uid())),
+            room,
+            reply,
+        );
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {

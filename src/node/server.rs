@@ -113,8 +113,10 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
         activity: Default::default(),
     });
     let serve = |area, device: &OwnedFd, opens| {
-        let (filesystem, service) =
-            (Resources::new(area, cache.clone(), shared, opens, greeting.has_passthrough()), service.clone());
+        let (filesystem, service) = (
+            Resources::new(area, settings.directory.clone(), cache.clone(), shared, opens, greeting.has_passthrough()),
+            service.clone(),
+        );
         session::serve(filesystem, area, shared, device, greeting, move |_| (service.leave)(None))
     };
     serve(Area::Files, &files, Some(Opens::load(ledger.into())?))?;
