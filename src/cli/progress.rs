@@ -16,8 +16,8 @@ pub const INTERVAL: Duration = Duration::from_millis(150);
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A task that reads as the bytes come waits on and off, and should keep one bar.
 const CALM_TICKS: u32 = 6;
-const SIZED: &str = "{msg:30!} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec}";
-const UNSIZED: &str = "{msg:30!} {bytes} {bytes_per_sec}";
+const SIZED: &str = "{msg:30!} [{wide_bar}] {bytes}/{total_bytes} {elapsed}";
+const UNSIZED: &str = "{msg:30!} {bytes} {elapsed}";
 
 /// One line for all that is awaited: redrawing several would move the cursor up, over a task's output.
 pub struct Meter {
@@ -56,15 +56,16 @@ impl Meter {
             [only] => printable(&only.name),
             several => text::count(several.len(), "resource"),
         };
-        let bar = self.bar.get_or_insert_with(ProgressBar::no_length);
+        let message = format!("Fetching {what}");
+        let bar = self.bar.get_or_insert_with(|| ProgressBar::no_length().with_message(message.clone()));
         if let Ok(style) = ProgressStyle::with_template(if size.is_some() { SIZED } else { UNSIZED }) {
             bar.set_style(style.progress_chars("=> "));
         }
-        bar.set_message(format!("Fetching {what}"));
         bar.update(|state| {
             state.set_len(size.unwrap_or(fetched));
             state.set_pos(fetched);
         });
+        bar.set_message(message);
     }
 
     fn finish(&mut self) {

@@ -121,7 +121,7 @@ fn explain_undeclared(container: &Snapshot, inner: &Path, path: &Path) -> Explan
         renamed.or_else(|| text::nearest(&inner.to_string_lossy(), names())).or_else(|| text::nearest(&first, names()));
     let hint = match nearest {
         _ if exists => format!("A task has its own directory; ship it with `--files {first}`"),
-        Some(nearest) => format!("The nearest name is `{nearest}`; did you mean that?"),
+        Some(nearest) => format!("The nearest name is `{nearest}`"),
         None => format!("Declare it with `--files URI#{first}` or `--archives URI#{first}`"),
     };
     say(format!("was never declared in {place}"), hint)
@@ -144,7 +144,7 @@ fn explain_resource(client: &Client, subject: &Subject, rest: &Path, mount: &Pat
         ),
         Member::Unopened => say(
             format!("lies in the archive `{uri}`, which has not been opened yet, so its members are not known"),
-            "`why` fetches nothing: list the archive in a task, or `sidefs prefetch` it, and ask again",
+            format!("List it in a task, or `sidefs prefetch` it, and ask again. {}", write_advice(subject)),
         ),
         Member::UnreadLink(link) => say(
             format!("goes through the link `{}`, which has not been fetched yet", within(&link)),
@@ -160,10 +160,10 @@ fn explain_resource(client: &Client, subject: &Subject, rest: &Path, mount: &Pat
                     "The archive has the top-level folder `{top}`; try `{}`",
                     shown(&subject.name.join(&top), rest)
                 ),
-                (_, Some(nearest)) => format!("The nearest name is `{}`; did you mean that?", within(&nearest)),
+                (_, Some(nearest)) => format!("The nearest name is `{}`", within(&nearest)),
                 _ => format!("See what it holds with `ls {}/`", subject.path.display()),
             };
-            say(predicate, hint)
+            say(predicate, format!("{hint}. {}", write_advice(subject)))
         }
         Member::BelowFile(file) if file.is_empty() => say(
             format!("does not exist, as `{}` was declared as a file and is not unpacked", subject.name.display()),
@@ -183,6 +183,16 @@ fn shown(base: &Path, rest: &Path) -> String {
     base.join(rest).components().as_path().display().to_string()
 }
 
+/// The read-only mount refuses writes without telling the node, so any path in a resource may be asked about for that.
+fn write_advice(subject: &Subject) -> String {
+    let aside = if subject.is_archive { " (as by `conda-unpack` or `pip install`)" } else { "" };
+    let name = subject.name.display();
+    format!(
+        "`{name}` is shared and read-only, so a write{aside} fails; \
+         write elsewhere, or into a copy made with `cp -rH {name} copy; chmod -R u+w copy`"
+    )
+}
+
 fn explain_working(subject: &Subject, rest: &Path) -> Explanation {
     let Subject { uri, sharing, name, .. } = subject;
     let state = match subject.state {
@@ -194,18 +204,14 @@ fn explain_working(subject: &Subject, rest: &Path) -> Explanation {
         Some(id) => format!("worked until the container `{id}` ended: it led"),
         None => "works: it leads".to_owned(),
     };
-    let (target, name) = (shown(&subject.path, rest), name.display());
+    let (target, advice) = (shown(&subject.path, rest), write_advice(subject));
     let hint = if rest.ends_with("conda-unpack") {
         format!(
-            "`conda-unpack` fails, as it writes into the archive, which is shared and read-only; \
-             skip it and run `{name}/bin/python`, or run it in a copy made with `cp -rH {name} copy; chmod -R u+w copy`"
+            "`conda-unpack` fails, as it writes into the archive; skip it and run `{}/bin/python`. {advice}",
+            name.display()
         )
     } else {
-        let aside = if subject.is_archive { " (as by `conda-unpack` or `pip install`)" } else { "" };
-        format!(
-            "It is shared and read-only, so a write{aside} fails; \
-             write elsewhere in the working directory, or into a copy made with `cp -rH {name} copy; chmod -R u+w copy`"
-        )
+        advice
     };
     say(format!("{works} to `{target}`, from `{uri}`, which is {state} and {sharing}"), hint)
 }

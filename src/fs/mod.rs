@@ -6,6 +6,7 @@ mod opens;
 mod resources;
 pub mod scratch;
 pub mod session;
+mod view;
 mod waiting;
 
 use serde::{Deserialize, Serialize};

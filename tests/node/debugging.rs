@@ -56,6 +56,7 @@ fn why_follows_every_kind_of_path_and_fetches_nothing() {
     why(&node, "e/env/lib/sight.py", &["not in the archive", "`e/env/lib/site.py`"]);
     why(&node, "e/env/bin/python", &["dangles", "/opt/absent/bin/python3.11", "packing machine's Python"]);
     why(&node, "e/env/bin/conda-unpack", &["`conda-unpack` fails", "read-only"]);
+    why(&node, "e/env/lib/written.pth", &["not in the archive", "read-only"]);
     why(&node, "e/env/loop", &["loop of links"]);
     has(&node.sh("cd linked/e/env; sidefs why ../env/lib").ok(), &["works"]);
 }
