@@ -1,10 +1,12 @@
 //! The three FUSE file systems under a node's directory. They translate; the layers below decide.
 
+mod attributes;
 mod layout;
 mod opens;
 mod resources;
 pub mod scratch;
 pub mod session;
+mod view;
 mod waiting;
 
 use serde::{Deserialize, Serialize};
