@@ -54,10 +54,14 @@ pub fn close_inherited_descriptors() {
     }
 }
 
-/// Runs `prepare` in the child between fork and exec. The caller must have no other threads.
-pub fn before_exec(command: &mut Command, prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static) {
+/// Forks, and ends the child with the status that `child` returns. The caller must have no other threads.
+pub fn fork(child: impl FnOnce() -> i32) -> io::Result<rustix::process::Pid> {
     // SAFETY: with one thread no lock can be held at the fork, so the child may allocate and do I/O.
-    unsafe { command.pre_exec(prepare) };
+    match unsafe { libc::fork() } {
+        0 => std::process::exit(child()),
+        ..0 => Err(io::Error::last_os_error()),
+        pid => rustix::process::Pid::from_raw(pid).ok_or_else(io::Error::last_os_error),
+    }
 }
 
 /// Takes over a backing id that a predecessor registered on the same connection.

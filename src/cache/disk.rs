@@ -105,12 +105,10 @@ impl Disk {
     }
 
     pub fn full(&self, needed: u64) -> Fault {
-        let (needed, free, floor) = (text::size(needed), text::size(self.available()), text::size(self.floor));
-        let place = self.directory.display();
+        let room = text::size(self.headroom().try_into().unwrap_or(0));
+        let (needed, floor, place) = (text::size(needed), text::size(self.floor), self.directory.display());
         Cause::Full
-            .fault(format!(
-                "no space left in `{place}`: {needed} are needed, {free} are free, and the free-space floor is {floor}"
-            ))
+            .fault(format!("no space left in `{place}`: {needed} more are needed, {room} may be used, and the free-space floor is {floor}"))
             .hint("Remove containers, free some of the disk, or lower `min_free` in the node's config")
     }
 

@@ -1,22 +1,23 @@
 //! `sidefs run`: one task, from its container's start to its end.
 
+use std::convert::Infallible;
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Command, ExitStatus};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::Pid;
+use rustix::process::{Pid, WaitOptions};
 
 use super::arguments::{HADOOP_OPTIONS, RunArguments};
 use super::progress::{self, Meter};
 use super::{container, links, output, terminal};
 use crate::container::{ContainerView, Ending, Leftovers, Problem, environment};
 use crate::control::{Client, Request};
-use crate::error::{Fault, Result};
+use crate::error::{Cause, Fault, Result};
 use crate::fs::scratch::missed_names;
 use crate::sys;
 use crate::users::{self, Account};
@@ -73,7 +74,7 @@ pub fn run(client: &Client, arguments: RunArguments, name_node: bool) -> Result<
     let status = match outcome {
         Ok(status) => status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8,
         Err(_) if failed_resource => OWN_FAILURE,
-        Err(error) => explain_start_failure(&command[0], &error),
+        Err(error) => explain_start_failure(&container, &command[0], &error),
     };
     for Problem { fault, delivered } in &problems {
         if *delivered { terminal::error(fault) } else { terminal::warning(&fault.message) }
@@ -103,6 +104,10 @@ fn task_command(container: &ContainerView, words: &[OsString]) -> Command {
     let shipped = container.entries.iter().any(|entry| *entry.name == *words[0] && entry.path.is_file());
     let mut command = Command::new(if shipped { Path::new(".").join(&words[0]) } else { PathBuf::from(&words[0]) });
     let directory = environment::current_directory(container);
+    // An outer container's entries are not this one's. Those of a surrounding Hadoop task are still there.
+    if std::env::var_os("SIDEFS_WORKDIR").is_some() {
+        environment::property_names().for_each(|name| _ = command.env_remove(name));
+    }
     command.args(&words[1..]).current_dir(directory).env("PWD", directory).envs(container::environment_of(container));
     command
 }
@@ -118,23 +123,33 @@ fn execute(
     sys::reap_own_children();
     let original = awaited.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let signals = SignalFd::with_flags(&awaited, SfdFlags::SFD_CLOEXEC)?;
-    sys::before_exec(&mut task, move || {
-        if let Some(Err(fault)) =
-            adopt.as_ref().map(|(client, id)| client.ask::<()>(&Request::Adopt { id: id.clone() }))
-        {
+    let become_task = || -> io::Result<Infallible> {
+        if let Some(Err(fault)) = adopt.map(|(client, id)| client.ask::<()>(&Request::Adopt { id })) {
             terminal::error(&fault);
             return Err(io::Error::from_raw_os_error(libc::ECANCELED));
         }
         account.iter().try_for_each(|account| users::assume(account.uid, account.gid, &account.groups))?;
-        Ok(original.thread_set_mask()?)
-    });
-    relay_signals(&signals, task.spawn()?, meter)
+        original.thread_set_mask()?;
+        Err(task.exec())
+    };
+    // Not `spawn`, which waits for the exec: that may take a whole fetch, and signals must get through meanwhile.
+    let (mut failure, mut report) = io::pipe()?;
+    let pid = sys::fork(move || {
+        let Err(error) = become_task();
+        let _ = report.write_all(&error.raw_os_error().unwrap_or(libc::EINVAL).to_ne_bytes());
+        OWN_FAILURE.into()
+    })?;
+    let (status, mut errno) = (relay_signals(&signals, pid, meter)?, [0; 4]);
+    match failure.read_exact(&mut errno) {
+        Ok(()) => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
+        Err(_) => Ok(status),
+    }
 }
 
-fn relay_signals(signals: &SignalFd, mut task: Child, mut meter: Option<Meter>) -> io::Result<ExitStatus> {
+fn relay_signals(signals: &SignalFd, task: Pid, mut meter: Option<Meter>) -> io::Result<ExitStatus> {
     loop {
-        if let Some(status) = task.try_wait()? {
-            return Ok(status);
+        if let Some((_, status)) = rustix::process::waitpid(Some(task), WaitOptions::NOHANG)? {
+            return Ok(ExitStatus::from_raw(status.as_raw()));
         }
         if let Some(meter) = meter.as_mut().filter(|_| !sys::readable_within(signals.as_fd(), progress::INTERVAL)) {
             meter.tick();
@@ -145,7 +160,7 @@ fn relay_signals(signals: &SignalFd, mut task: Child, mut meter: Option<Meter>) 
         // What the terminal sends has reached the task already, except a hang-up, which goes to the session's leader.
         let from_terminal = received.ssi_code == libc::SI_KERNEL && signal != Signal::SIGHUP;
         if signal != Signal::SIGCHLD && !from_terminal {
-            let _ = nix::sys::signal::kill(Pid::from_raw(task.id() as i32), signal);
+            let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(task.as_raw_pid()), signal);
         }
     }
 }
@@ -157,14 +172,29 @@ fn finish(client: &Client, id: &str, discard: bool, directory: &Path) -> (Vec<Pr
             let delivered = output::deliver(client, &answer.value, answer.descriptor, directory);
             (answer.value.before.problems, delivered)
         }
-        Err(fault) => (Vec::new(), Err(fault.during("Cannot finish the task"))),
+        // Removed by someone else, or by a server that died before it could answer.
+        Err(fault) if fault.cause == Cause::Missing => (Vec::new(), Ok(())),
+        Err(fault) => {
+            let hint =
+                format!("Any output is kept; once the node runs, use `sidefs container remove {id} --output DIR`");
+            (Vec::new(), Err(fault.during("Cannot finish the task").hint(hint)))
+        }
     }
 }
 
-fn explain_start_failure(program: &OsString, error: &io::Error) -> u8 {
+fn explain_start_failure(container: &ContainerView, program: &OsString, error: &io::Error) -> u8 {
     let fault = Fault::other(format!("Cannot run `{}`: {error}", program.display()));
     match error.raw_os_error() {
         Some(libc::ECANCELED) => OWN_FAILURE,
+        Some(libc::ENOENT)
+            if container
+                .entries
+                .iter()
+                .any(|entry| Path::new(".").join(program).starts_with(Path::new(".").join(&entry.name))) =>
+        {
+            terminal::error(&fault.hint(format!("See `sidefs why {}`", program.display())));
+            NOT_FOUND
+        }
         Some(libc::ENOENT) if Path::new(program).is_relative() && Path::new(program).is_file() => {
             terminal::error(
                 &fault.hint(format!(

@@ -44,7 +44,7 @@ impl Subject {
         let EntryView { id, name, uri, path, kind, state, visibility, private_because, error, cause, hint, .. } =
             entry.clone();
         let sharing = private_because.map_or(visibility.to_string(), |reason| format!("private because {reason}"));
-        let fault = error.zip(cause).map(|(message, cause)| Fault { cause, message, hint });
+        let fault = error.zip(cause).map(|(message, cause)| Fault { hint, ..cause.fault(message) });
         let ended = container.ended.then(|| container.view.id.clone());
         Self { id, name: name.into(), uri, path, is_archive: kind != Kind::File, state, sharing, fault, ended }
     }

@@ -9,6 +9,30 @@ use crate::resource::Kind;
 /// Linux refuses to start a program with a longer variable.
 const MAX_VARIABLE_BYTES: usize = 128 << 10;
 
+/// Hadoop Streaming's names, new and old, for the URIs, the local paths and the class path.
+const PROPERTIES: [(Kind, [[&str; 2]; 3]); 2] = [
+    (
+        Kind::File,
+        [
+            ["mapreduce_job_cache_files", "mapred_cache_files"],
+            ["mapreduce_job_cache_local_files", "mapred_cache_localFiles"],
+            ["mapreduce_job_classpath_files", "mapred_job_classpath_files"],
+        ],
+    ),
+    (
+        Kind::Archive,
+        [
+            ["mapreduce_job_cache_archives", "mapred_cache_archives"],
+            ["mapreduce_job_cache_local_archives", "mapred_cache_localArchives"],
+            ["mapreduce_job_classpath_archives", "mapred_job_classpath_archives"],
+        ],
+    ),
+];
+
+pub fn property_names() -> impl Iterator<Item = &'static str> {
+    PROPERTIES.into_iter().flat_map(|(_, names)| names).flatten()
+}
+
 pub struct Environment {
     pub variables: Vec<(String, OsString)>,
     /// Too long to be passed.
@@ -28,25 +52,21 @@ pub fn of(container: &ContainerView) -> Environment {
     for name in ["PYTHONPATH", "LD_LIBRARY_PATH"] {
         variables.push((name.to_owned(), join(inherited(name).into_iter().chain([workdir.clone()]), ":")));
     }
-    if let jars @ [_, ..] = class_path(&container.entries).as_slice() {
+    if let jars @ [_, ..] = class_path(container).as_slice() {
         let (jars, own) = (jars.iter().map(OsString::from), current_directory(container).as_os_str().to_owned());
         let first = container.user_classpath_first;
         let (before, after) = (inherited("CLASSPATH").filter(|_| !first), inherited("CLASSPATH").filter(|_| first));
         variables.push(("CLASSPATH".to_owned(), join([own].into_iter().chain(before).chain(jars).chain(after), ":")));
     }
-    for (kind, plural, capital) in [(Kind::File, "files", "Files"), (Kind::Archive, "archives", "Archives")] {
+    for (kind, names) in PROPERTIES {
         let entries: Vec<&EntryView> = container.entries.iter().filter(|entry| entry.kind == kind).collect();
         let uris = join(entries.iter().map(|entry| uri_with_name(entry).into()), ",");
         let paths = join(entries.iter().map(|entry| container.workdir.join(&entry.name).into()), ",");
         let on_class_path =
             join(entries.iter().filter(|entry| entry.classpath).map(|entry| entry.path.clone().into()), ",");
-        let properties = [
-            (format!("mapreduce_job_cache_{plural}"), format!("mapred_cache_{plural}"), uris),
-            (format!("mapreduce_job_cache_local_{plural}"), format!("mapred_cache_local{capital}"), paths),
-            (format!("mapreduce_job_classpath_{plural}"), format!("mapred_job_classpath_{plural}"), on_class_path),
-        ];
-        for (new, old, value) in properties.into_iter().filter(|(_, _, value)| !value.is_empty()) {
-            variables.extend([(new, value.clone()), (old, value)]);
+        for (names, value) in names.into_iter().zip([uris, paths, on_class_path]).filter(|(_, value)| !value.is_empty())
+        {
+            variables.extend(names.map(|name| (name.to_owned(), value.clone())));
         }
     }
     let too_long = |(name, value): &mut (String, OsString)| name.len() + value.len() + 2 > MAX_VARIABLE_BYTES;
@@ -68,7 +88,8 @@ fn uri_with_name(entry: &EntryView) -> String {
 
 /// Hadoop's order: the job jar, the jars in the working directory, other class-path files, class-path archives.
 /// The paths are per version, because a JVM caches jars by path.
-fn class_path(entries: &[EntryView]) -> Vec<PathBuf> {
+fn class_path(container: &ContainerView) -> Vec<PathBuf> {
+    let entries = &container.entries;
     let is_jar = |entry: &EntryView| entry.name.to_ascii_lowercase().ends_with(".jar") && !entry.name.contains('/');
     let rank = |entry: &EntryView| match entry.kind {
         Kind::Pattern if entry.classpath || entry.name == "job.jar" => Some(0),
@@ -78,9 +99,14 @@ fn class_path(entries: &[EntryView]) -> Vec<PathBuf> {
     };
     let mut ranked: Vec<_> = entries.iter().filter_map(|entry| Some((rank(entry)?, entry))).collect();
     ranked.sort_by_key(|(rank, _)| *rank);
+    let too_long =
+        ranked.iter().map(|(_, entry)| entry.path.as_os_str().len() + 1).sum::<usize>() > MAX_VARIABLE_BYTES * 3 / 4;
     let paths = |(rank, entry): (u8, &EntryView)| match rank {
+        1 if too_long => vec![container.workdir.join("*")],
         0 => ["*", "classes/", "lib/*"].map(|part| entry.path.join(part)).to_vec(),
         _ => vec![entry.path.clone()],
     };
-    ranked.into_iter().flat_map(paths).collect()
+    let mut all: Vec<PathBuf> = ranked.into_iter().flat_map(paths).collect();
+    all.dedup();
+    all
 }

@@ -147,6 +147,8 @@ impl Containers {
                 containers.restore(record, disk, kernel_remembers);
             }
         }
+        // Only now that every hold is back may anything start that could evict.
+        containers.all().iter().for_each(|container| containers.resume(container));
         Ok(containers)
     }
 
@@ -156,23 +158,27 @@ impl Containers {
         }
         let root = record.watched.iter().filter(|_| record.foreign_root).find_map(Process::root);
         let access = Access { identity: Arc::new(record.identity.clone()), root: root.map(Arc::new) };
-        let hold = |id: &str, fetch| self.cache.hold(&self.cache.by_id(id)?, &access, fetch);
+        let holding = record.finished.is_none() || !self.cache.config.debug_delay.is_zero();
+        let hold = |id: &str, fetch| self.cache.hold(&self.cache.by_id(id).filter(|_| holding)?, &access, fetch);
         let holds: Vec<Hold> = record.entries.iter().filter_map(|entry| hold(&entry.resource, entry.fetch)).collect();
         record.retired.retain(|_| kernel_remembers);
         let retired = record.retired.iter().filter_map(|id| hold(id, FetchMode::Lazy)).collect();
-        if record.finished.is_none() {
-            // Fills that were under way go on.
-            for entry in record.entries.iter().filter(|entry| entry.fetch != FetchMode::Demand) {
-                let started = |it: &Arc<Resource>| entry.fetch == FetchMode::Background || it.account.bytes() > 0;
-                self.cache.by_id(&entry.resource).filter(started).inspect(|resource| resource.touch());
-            }
-        }
         if record.app_finished {
             self.finished_apps.lock().insert(record.app_namespace());
         }
         let container = Container::new(record, disk.clone(), holds, retired);
-        self.all.lock().insert(container.id.clone(), container.clone());
-        self.watch(&container);
+        self.all.lock().insert(container.id.clone(), container);
+    }
+
+    /// Fills that were under way go on.
+    fn resume(&self, container: &Arc<Container>) {
+        let Ok(state) = container.lock_live() else { return };
+        for entry in state.record.entries.iter().filter(|entry| entry.fetch != FetchMode::Demand) {
+            let started = |it: &Arc<Resource>| entry.fetch == FetchMode::Background || it.account.bytes() > 0;
+            self.cache.by_id(&entry.resource).filter(started).inspect(|resource| resource.touch());
+        }
+        drop(state);
+        self.watch(container);
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<Container>> {

@@ -138,6 +138,8 @@ pub struct Status {
     pub version: String,
     pub mount: PathBuf,
     pub cache_dirs: Vec<PathBuf>,
+    /// How far each of those is above its free-space floor.
+    pub room_bytes: Vec<u64>,
     pub failed_cache_dirs: Vec<PathBuf>,
     pub cache_bytes: u64,
     pub target_bytes: u64,

@@ -13,21 +13,16 @@ use crate::resource::{Namespace, redacted};
 
 impl Service {
     pub(super) fn status(&self, caller: &Caller) -> Status {
-        let directories = |failed: bool| {
-            self.cache
-                .disks
-                .iter()
-                .filter(|disk| disk.has_failed() == failed)
-                .map(|disk| disk.directory.clone())
-                .collect()
-        };
+        let healthy: Vec<_> = self.cache.disks.iter().filter(|disk| !disk.has_failed()).collect();
+        let cache_dirs: Vec<_> = healthy.iter().map(|disk| disk.directory.clone()).collect();
         Status {
             pid: std::process::id(),
             supervisor_pid: std::os::unix::process::parent_id(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             mount: self.mount.clone(),
-            cache_dirs: directories(false),
-            failed_cache_dirs: directories(true),
+            room_bytes: healthy.iter().map(|disk| disk.headroom().try_into().unwrap_or(0)).collect(),
+            failed_cache_dirs: self.configured_dirs.iter().filter(|path| !cache_dirs.contains(path)).cloned().collect(),
+            cache_dirs,
             cache_bytes: self.cache.bytes(),
             target_bytes: self.cache.config.target_size.0,
             resources: self.cache.count(),

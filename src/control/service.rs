@@ -37,6 +37,8 @@ pub struct Service {
     pub cache: Arc<Cache>,
     pub containers: Arc<Containers>,
     pub mount: PathBuf,
+    /// The cache directories, with those that could not be used from the start.
+    pub configured_dirs: Vec<PathBuf>,
     pub shared: bool,
     pub passthrough: bool,
     pub service_uids: Vec<u32>,

@@ -82,7 +82,12 @@ impl Blob {
                     if unsettled >= SETTLE_BYTES {
                         reservation.release(std::mem::take(&mut unsettled));
                     }
-                    match self.extents.wrote(generation, piece) {
+                    // A directory's files are each confirmed before they are reported.
+                    let noted = match self.origin.listing {
+                        Some(_) => self.extents.prove(generation, &[piece]),
+                        None => self.extents.wrote(generation, piece),
+                    };
+                    match noted {
                         Ok(()) => self.progressed(),
                         Err(fault) => stopped = Some(fault),
                     }

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use launch::{launch, serve_launched};
-pub use mounts::clear_dead;
+pub use mounts::{clear_dead, read_ahead_setting};
 
 use crate::config::{Config, LogFormat, LogLevel};
 use crate::error::Result;
@@ -31,6 +31,8 @@ pub struct Settings {
     pub target_size: Option<u64>,
     /// As the file had them at the start, whatever the options made of them.
     pub cache_dirs_in_file: Vec<PathBuf>,
+    /// Left out of `config` because they could not be used.
+    pub unusable_dirs: Vec<PathBuf>,
     /// Started on demand: it serves only its owner, and leaves when idle.
     pub personal: bool,
 }
@@ -54,7 +56,15 @@ impl Settings {
         config.target_size = target_size.map_or(config.target_size, bytesize::ByteSize);
         let (directory, config_file) =
             (std::path::absolute(directory)?, config_file.map(std::path::absolute).transpose()?);
-        Ok(Self { directory, config, config_file, target_size, cache_dirs_in_file, personal: false })
+        Ok(Self {
+            directory,
+            config,
+            config_file,
+            target_size,
+            cache_dirs_in_file,
+            unusable_dirs: Vec::new(),
+            personal: false,
+        })
     }
 
     /// Whether it serves every user.

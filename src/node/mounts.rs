@@ -63,10 +63,7 @@ impl NodeDirectory {
         let connection = session::mount(area, &place, shared).map_err(|error| mount_fault(&error))?;
         if area == Area::Files {
             // Only root may do this, and it only affects speed.
-            let _ = stat_without_asking(&place).map(|device| {
-                let (major, minor) = (device.stx_dev_major, device.stx_dev_minor);
-                std::fs::write(format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb"), FILE_READAHEAD_KB)
-            });
+            let _ = read_ahead_setting(&place).map(|setting| std::fs::write(setting, FILE_READAHEAD_KB));
         }
         Ok(connection)
     }
@@ -100,6 +97,12 @@ impl Drop for NodeDirectory {
 /// Removes what a node that was killed left in `path`. False if there was nothing.
 pub fn clear_dead(path: &Path) -> Result<bool> {
     Ok(path.join(LOCK).exists() && NodeDirectory::claim(path)?.is_some())
+}
+
+/// The sysfs file that holds a mount's read-ahead.
+pub fn read_ahead_setting(mount: &Path) -> Option<String> {
+    let device = stat_without_asking(mount).ok()?;
+    Some(format!("/sys/class/bdi/{}:{}/read_ahead_kb", device.stx_dev_major, device.stx_dev_minor))
 }
 
 /// Works on a mount whose server is absent.

@@ -113,6 +113,7 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
         cache: cache.clone(),
         containers,
         mount: settings.directory.clone(),
+        configured_dirs: [&config.cache_dirs[..], &settings.unusable_dirs].concat(),
         shared,
         passthrough: greeting.has_passthrough(),
         service_uids,

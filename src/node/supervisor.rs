@@ -128,7 +128,10 @@ fn lock_caches(settings: &mut Settings) -> Result<(Vec<File>, Vec<Fault>)> {
                 settings.config.cache_dirs.push(path);
                 locks.push(lock);
             }
-            Some(Err(fault)) => faults.push(fault),
+            Some(Err(fault)) => {
+                faults.push(fault);
+                settings.unusable_dirs.push(wanted.clone());
+            }
             None => {
                 return Err(Fault::other(format!(
                     "The cache directory `{}` is locked by another node",

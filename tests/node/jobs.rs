@@ -174,3 +174,10 @@ fn tasks_get_the_class_path_in_hadoops_order_and_streamings_variables() {
     );
     assert!(node.sh(&first).ok().ends_with(&format!("{}:/framework", resolved[3])));
 }
+
+#[test]
+fn a_class_path_too_long_for_a_variable_uses_a_wildcard() {
+    let node = Node::start();
+    let run = "mkdir lib; touch lib/{1..1500}.jar; sidefs run --id c --libjars 'lib/*' -- printenv CLASSPATH";
+    assert_eq!(node.sh(run).ok(), format!("{0}:{0}/*", node.path("mnt/containers/c").display()));
+}

@@ -3,11 +3,7 @@
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use rustix::fs::{AtFlags, CWD, StatxFlags};
-
 use super::{Finding, Level, PATIENCE, machine, within_patience};
-use crate::cache::Disk;
-use crate::config::Config;
 use crate::control::Status;
 use crate::error::{During, Fault, Result};
 use crate::fs::Area;
@@ -19,14 +15,10 @@ pub fn check(status: &Status) -> Vec<Finding> {
     let directory = status.mount.display();
     let containers = text::count(status.containers, "container");
     let mut findings = vec![Finding::fine("node", format!("sidefs {} at `{directory}`, {containers}", status.version))];
-    let mut scratch_room = None;
     for area in Area::ALL {
         let (place, subject) = (status.mount.join(area.to_string()), area.to_string());
-        findings.push(match available_in_mount(&place) {
-            Ok(bytes) => {
-                scratch_room = scratch_room.or((area == Area::Containers).then_some(bytes));
-                Finding::fine(&subject, "The mount answers")
-            }
+        findings.push(match reach_mount(&place) {
+            Ok(()) => Finding::fine(&subject, "The mount answers"),
             Err(fault) => {
                 let hint = format!(
                     "Run `sidefs unmount --force {directory}` and mount it again; \
@@ -36,7 +28,7 @@ pub fn check(status: &Status) -> Vec<Finding> {
             }
         });
     }
-    findings.extend(disks(status, scratch_room));
+    findings.extend(disks(status));
     findings.push(passthrough(status));
     findings.extend(read_ahead(&status.mount.join(Area::Files.to_string())));
     findings
@@ -44,9 +36,9 @@ pub fn check(status: &Status) -> Vec<Finding> {
 
 /// `statfs` always reaches the server. Another process makes the call, since not even `SIGKILL` ends the wait for a
 /// request that a stuck server has already read, and this one must be able to exit.
-fn available_in_mount(place: &Path) -> Result<u64> {
+fn reach_mount(place: &Path) -> Result<()> {
     let mut command = Command::new("stat");
-    command.args(["-f", "-c", "%t %a %S", "--"]).arg(place).env("LC_ALL", "C");
+    command.args(["-f", "-c", "%t", "--"]).arg(place).env("LC_ALL", "C");
     let child = command
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
@@ -59,10 +51,7 @@ fn available_in_mount(place: &Path) -> Result<u64> {
         return Err(Fault::other(format!("`{place}` did not answer within {PATIENCE:?}")));
     };
     match String::from_utf8_lossy(&output.stdout).split_whitespace().collect::<Vec<_>>()[..] {
-        [kind, blocks, block_bytes] if kind == format!("{:x}", libc::FUSE_SUPER_MAGIC) => {
-            let number = |text: &str| text.parse::<u64>().map_err(Fault::other);
-            Ok(number(blocks)?.saturating_mul(number(block_bytes)?))
-        }
+        [kind] if kind == format!("{:x}", libc::FUSE_SUPER_MAGIC) => Ok(()),
         [_, ..] => Err(Fault::other(format!("`{place}` is not mounted here"))),
         [] => {
             let complaint = String::from_utf8_lossy(&output.stderr);
@@ -72,13 +61,18 @@ fn available_in_mount(place: &Path) -> Result<u64> {
     }
 }
 
-/// A bad disk is an error only if no good one is left. `scratch_room` is the node's own figure for its first disk.
-fn disks(status: &Status, scratch_room: Option<u64>) -> Vec<Finding> {
-    let mut known_room = scratch_room.filter(|_| status.failed_cache_dirs.is_empty());
-    let mut findings: Vec<Finding> = status.cache_dirs.iter().map(|path| disk(path, known_room.take())).collect();
+/// A bad disk is an error only if no good one is left.
+fn disks(status: &Status) -> Vec<Finding> {
+    let mut findings: Vec<Finding> =
+        status.cache_dirs.iter().zip(&status.room_bytes).map(|(path, room)| disk(path, *room)).collect();
     findings.extend(status.failed_cache_dirs.iter().map(|path| {
         let message = format!("`{}` has failed, and is no longer used", path.display());
-        Finding::problem(Level::Warning, "disk", message, "Repair or replace the disk, then run `sidefs reload`")
+        Finding::problem(
+            Level::Warning,
+            "disk",
+            message,
+            "Repair or replace the disk, then unmount the node and mount it again",
+        )
     }));
     if findings.iter().all(|finding| finding.level != Level::Fine) {
         let hint = "Fix one of the disks, or add another to `cache_dirs` and mount the node again";
@@ -87,21 +81,13 @@ fn disks(status: &Status, scratch_room: Option<u64>) -> Vec<Finding> {
     findings
 }
 
-fn disk(directory: &Path, known_room: Option<u64>) -> Finding {
-    let (path, place) = (directory.to_owned(), directory.display());
-    let measure = move || Disk::open(&path, &Config::default()).map(|disk| disk.headroom().try_into().unwrap_or(0));
-    let room = known_room.map_or_else(|| within_patience(measure), |bytes| Some(Ok(bytes)));
-    let floor = if known_room.is_some() { "the free-space floor" } else { "the default free-space floor" };
-    let problem = |message: String, hint: &str| Finding::problem(Level::Warning, "disk", message, hint);
-    match room {
-        Some(Ok(0)) => problem(
-            format!("`{place}` is at or below {floor}"),
-            "Remove containers, free some of the disk, or lower `min_free` in the node's config",
-        ),
-        Some(Ok(bytes)) => Finding::fine("disk", format!("`{place}` has {} above {floor}", text::size(bytes))),
-        Some(Err(_)) => Finding::fine("disk", format!("`{place}` is in use; this user cannot measure it")),
-        None => problem(format!("`{place}` did not answer within {PATIENCE:?}"), "Look for disk errors in `dmesg`"),
+fn disk(directory: &Path, room: u64) -> Finding {
+    let place = directory.display();
+    if room > 0 {
+        return Finding::fine("disk", format!("`{place}` has {} above the free-space floor", text::size(room)));
     }
+    let hint = "Remove containers, free some of the disk, or lower `min_free` in the node's config";
+    Finding::problem(Level::Warning, "disk", format!("`{place}` is at or below the free-space floor"), hint)
 }
 
 fn passthrough(status: &Status) -> Finding {
@@ -114,8 +100,7 @@ fn passthrough(status: &Status) -> Finding {
 
 /// `None` where sysfs does not tell.
 fn read_ahead(files: &Path) -> Option<Finding> {
-    let mount = rustix::fs::statx(CWD, files, AtFlags::STATX_DONT_SYNC, StatxFlags::empty()).ok()?;
-    let setting = format!("/sys/class/bdi/{}:{}/read_ahead_kb", mount.stx_dev_major, mount.stx_dev_minor);
+    let setting = crate::node::read_ahead_setting(files)?;
     let kilobytes: u64 = std::fs::read_to_string(&setting).ok()?.trim().parse().ok()?;
     let size = text::size(kilobytes << 10);
     Some(if kilobytes > KERNEL_READAHEAD_KB {
