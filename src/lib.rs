@@ -6,6 +6,7 @@
 
 mod archive;
 mod cache;
+mod chunks;
 pub mod cli;
 mod config;
 mod container;

@@ -42,13 +42,16 @@ pub fn hdfs(inputs: &Inputs) {
         assert_eq!(answers.next().unwrap(), "done");
     };
 
-    let contenders: [&dyn Fn() -> Sample; 2] = [&|| cold(&node, || ask("copy", "big")), &|| {
-        cold_script(&node, &format!("sidefs prefetch --files {}", hdfs.url("big")))
-    }];
+    let contenders: [&dyn Fn() -> Sample; 3] = [
+        &|| cold_script(&node, &format!("sidefs run --files {} -- dd if=big of=/dev/null bs=1M", hdfs.url("big"))),
+        &|| cold(&node, || ask("copy", "big")),
+        &|| cold_script(&node, &format!("sidefs prefetch --files {}", hdfs.url("big"))),
+    ];
     medians(2, contenders);
-    let [client, ours] = medians(rounds(), contenders);
+    let [read_through, client, ours] = medians(rounds(), contenders);
     print_peer(&format!("Cold 1 GiB from HDFS: Hadoop's client in a warm JVM, {native} its native library"), client);
-    print_ratio("sidefs", ours, client, Target::Faster(1.5));
+    print_ratio("sidefs, into the cache", ours, client, Target::Faster(1.5));
+    print_ratio("sidefs, read through by a task", read_through, client, Target::Faster(1.5));
 
     let localize = || {
         ask("localize", "env.tgz");
@@ -86,12 +89,17 @@ pub fn s3(inputs: &Inputs) {
         server.endpoint
     );
     node.sh(&format!("{rclone} {}/big :s3:{}/big", inputs.directory.display(), bucket.name)).ok();
-    let [peer, ours] = medians(
+    let [read_through, peer, ours] = medians(
         rounds(),
-        [&|| cold_script(&node, &format!("{rclone} :s3:{}/big work/big", bucket.name)), &|| {
-            cold_script(&node, &format!("sidefs prefetch --files {}", bucket.url("big")))
-        }],
+        [
+            &|| {
+                cold_script(&node, &format!("sidefs run --files {} -- dd if=big of=/dev/null bs=1M", bucket.url("big")))
+            },
+            &|| cold_script(&node, &format!("{rclone} :s3:{}/big work/big", bucket.name)),
+            &|| cold_script(&node, &format!("sidefs prefetch --files {}", bucket.url("big"))),
+        ],
     );
     print_peer("Cold 1 GiB from S3: `rclone copyto`, 8 streams, no checksum", peer);
-    print_ratio("sidefs", ours, peer, Target::Faster(1.0));
+    print_ratio("sidefs, into the cache", ours, peer, Target::Faster(1.0));
+    print_ratio("sidefs, read through by a task", read_through, peer, Target::Faster(1.0));
 }

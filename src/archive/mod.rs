@@ -5,7 +5,6 @@
 
 mod builder;
 mod codec;
-mod pack;
 mod tar;
 mod tree;
 mod unpack;

@@ -7,8 +7,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 
 use super::codec::Codec;
-use super::pack::{CHUNK_BYTES, Chunk, PackWriter, empty_chunk};
 use super::{Builder, Data, MAX_UNPACKED_BYTES, Member, Store, Tree, decoding_fault, tar, zip};
+use crate::chunks::{CHUNK_BYTES, Chunk, ChunkWriter, empty_chunk};
 use crate::error::{Cause, Fault, Result};
 
 const CHUNKS_IN_FLIGHT: usize = 8;
@@ -50,8 +50,9 @@ fn decompress(codec: Codec, raw: impl BufRead + Send, input: &impl Input, pack: 
                 let _ = full.send(Err(decoding_fault(error)));
             }
         });
+        let (writer, written, crc) = Default::default();
         let mut stream =
-            Packing { input, pack: PackWriter::new(pack), chunks, spent, chunk: empty_chunk(), consumed: 0 };
+            Packing { input, pack, writer, written, crc, chunks, spent, chunk: empty_chunk(), consumed: 0 };
         let head = stream.fill_buf()?;
         let lower = name.to_ascii_lowercase();
         let stem = lower.strip_suffix(codec.suffix()).filter(|stem| !matches!(*stem, "" | "." | ".."));
@@ -67,11 +68,7 @@ fn decompress(codec: Codec, raw: impl BufRead + Send, input: &impl Input, pack: 
             builder.add(inner, None, Member::File { size, data: Data::Flat(Store::Pack, 0) })?;
             builder
         };
-        Ok(Tree {
-            pack_size: stream.pack.written,
-            whole_pack_crc: Some(stream.pack.crc.finalize()),
-            ..builder.finish()?
-        })
+        Ok(Tree { pack_size: stream.written, whole_pack_crc: Some(stream.crc.finalize()), ..builder.finish()? })
     })
 }
 
@@ -125,7 +122,10 @@ impl<I: Input> Read for Sequential<'_, I> {
 /// The decoded stream, written to the pack as it is read.
 struct Packing<'a, I> {
     input: &'a I,
-    pack: PackWriter<'a>,
+    pack: &'a File,
+    writer: ChunkWriter,
+    written: u64,
+    crc: crc32fast::Hasher,
     chunks: Receiver<Result<Chunk>>,
     spent: Sender<Chunk>,
     chunk: Chunk,
@@ -139,12 +139,14 @@ impl<I: Input> BufRead for Packing<'_, I> {
         {
             let _ = self.spent.send(std::mem::replace(&mut self.chunk, next?));
             self.consumed = 0;
-            let end = self.pack.written + self.chunk.len() as u64;
+            let end = self.written + self.chunk.len() as u64;
             if end > MAX_UNPACKED_BYTES {
                 return Err(Cause::Damaged.fault("the archive unpacks to more than the limit of 1 TiB").into());
             }
             self.input.reserve(end)?;
-            self.pack.append(&self.chunk).map_err(Fault::from)?;
+            self.crc.update(&self.chunk);
+            self.writer.write(self.pack, &self.chunk, self.written).map_err(Fault::from)?;
+            self.written = end;
         }
         Ok(&self.chunk[self.consumed..])
     }

@@ -3,6 +3,7 @@
 mod account;
 mod disk;
 mod eviction;
+mod failures;
 mod index;
 mod inspect;
 mod metrics;

@@ -11,7 +11,8 @@ use super::Disk;
 use crate::error::{Fault, Result};
 use crate::resource::{Kind, Namespace, Version, source_name};
 
-const EXTENSIONS: [&str; 9] = ["json", "users", "list", "raw", "raw.log", "pack", "pack.log", "table", "table.log"];
+const EXTENSIONS: [&str; 10] =
+    ["json", "failures", "users", "list", "raw", "raw.log", "pack", "pack.log", "table", "table.log"];
 
 /// Never changes. The file's modification time is the resource's last release.
 #[derive(Clone, Serialize, Deserialize)]

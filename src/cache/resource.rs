@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::account::Account;
+use super::failures::{Attempt, Failures};
 use super::metrics::Stage;
 use super::progress::OpenReads;
 use super::{Cache, Disk, Record};
@@ -20,7 +21,6 @@ use crate::fetch::{Blob, Extents, Listing, Origin, Sponsor, Unpacked};
 use crate::resource::Kind;
 use crate::source::Listed;
 
-const MAX_FAILURES: usize = 256;
 const EVERYTHING: Range<u64> = 0..u64::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -41,7 +41,7 @@ pub struct Resource {
     pub(super) open_reads: OpenReads,
     /// Loaded on first use, so that a node with many resources starts quickly.
     content: Mutex<Option<Content>>,
-    failures: Mutex<Vec<Failure>>,
+    failures: Failures,
     declarers: Mutex<Option<Vec<u32>>>,
 }
 
@@ -49,35 +49,6 @@ pub struct Resource {
 pub(super) enum Content {
     Plain(Arc<Blob>),
     Tree(Arc<Unpacked>),
-}
-
-/// An error that a reader was given, until the same thing is read with success.
-struct Failure {
-    what: Access,
-    fault: Fault,
-    when: Timestamp,
-}
-
-#[derive(Clone)]
-enum Access {
-    /// Opening the file, or looking inside the archive.
-    Open,
-    Read {
-        node: u32,
-        range: Range<u64>,
-    },
-}
-
-impl Access {
-    fn repeats(&self, earlier: &Self) -> bool {
-        match (self, earlier) {
-            (Self::Open, Self::Open) => true,
-            (Self::Read { node, range }, Self::Read { node: earlier_node, range: earlier }) => {
-                node == earlier_node && range.start < earlier.end && earlier.start < range.end
-            }
-            _ => false,
-        }
-    }
 }
 
 impl Content {
@@ -111,6 +82,10 @@ impl Resource {
 
     pub(super) fn loaded(&self) -> Option<Content> {
         self.content.lock().clone()
+    }
+
+    fn failures_file(&self) -> std::path::PathBuf {
+        self.account.disk().resource_file(&self.record.id, "failures")
     }
 
     pub(super) fn content(&self) -> Result<Content> {
@@ -148,41 +123,39 @@ impl Resource {
     }
 
     /// As [`Self::attempt`], remembering what the reader was told.
-    async fn serve<T, F: Future<Output = Result<T>>>(&self, what: Access, step: impl Fn(Content) -> F) -> Result<T> {
+    async fn serve<T, F: Future<Output = Result<T>>>(&self, what: Attempt, step: impl Fn(Content) -> F) -> Result<T> {
         let _open = self.open_reads.begin();
         let result = self.attempt(step).await;
-        let mut failures = self.failures.lock();
-        failures.retain(|failure| !what.repeats(&failure.what));
+        self.failures.note(|| self.failures_file(), what, result.as_ref().err());
         if let Err(fault) = &result {
             tracing::warn!(id = self.record.id, error = ?fault.message, "a read failed");
             self.account.cache.upgrade().inspect(|cache| cache.metrics.error(Stage::Read, fault.cause));
-            if failures.len() >= MAX_FAILURES {
-                failures.remove(0);
-            }
-            failures.push(Failure { what, fault: fault.clone(), when: Timestamp::now() });
         }
         result
     }
 
     /// Returns the cache file if it is whole.
     pub async fn open(&self) -> Result<Option<File>> {
-        self.serve(Access::Open, |content| async move { content.blob().open().await }).await
+        self.serve(Attempt::Open, |content| async move { content.blob().open().await }).await
     }
 
     /// The file is now read without us, so nothing that failed before can be seen to succeed.
     pub fn forget_read_failures(&self) {
-        let everything = Access::Read { node: 0, range: EVERYTHING };
-        self.failures.lock().retain(|failure| !everything.repeats(&failure.what));
+        let everything = Attempt::Read { node: 0, range: EVERYTHING };
+        self.failures.note(|| self.failures_file(), everything, None);
     }
 
     pub async fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
         let clipped = &clip(range.clone(), self.record.size);
-        self.serve(Access::Read { node: 0, range }, |content| async move { content.blob().read(clipped.clone()).await })
-            .await
+        self.serve(
+            Attempt::Read { node: 0, range },
+            |content| async move { content.blob().read(clipped.clone()).await },
+        )
+        .await
     }
 
     pub async fn tree(&self) -> Result<Arc<Tree>> {
-        self.serve(Access::Open, |content| async move { content.unpacked()?.tree().await }).await
+        self.serve(Attempt::Open, |content| async move { content.unpacked()?.tree().await }).await
     }
 
     /// Reads a member's content or link target.
@@ -198,7 +171,7 @@ impl Resource {
                 _ => Err(Fault::other("the member has no content")),
             }
         };
-        self.serve(Access::Read { node, range: range.clone() }, read).await
+        self.serve(Attempt::Read { node, range: range.clone() }, read).await
     }
 
     /// Starts fetching in the background.
@@ -262,7 +235,7 @@ impl Resource {
 
     /// An error that some reader got after `since`, and that no later read made good.
     pub fn unrecovered_since(&self, since: Timestamp) -> Option<Fault> {
-        self.failures.lock().iter().rfind(|failure| failure.when >= since).map(|failure| failure.fault.clone())
+        self.failures.latest_since(|| self.failures_file(), since)
     }
 
     pub fn state(&self) -> State {
@@ -305,7 +278,7 @@ impl Resource {
         let times = rustix::fs::Timestamps { last_access: now, last_modification: now };
         let record = self.account.disk().resource_file(&self.record.id, "json");
         let _ = rustix::fs::utimensat(rustix::fs::CWD, record, &times, rustix::fs::AtFlags::empty());
-        self.failures.lock().clear();
+        self.failures.clear(|| self.failures_file());
         match self.loaded() {
             Some(Content::Plain(blob)) => blob.rest(),
             Some(Content::Tree(unpacked)) => unpacked.rest(),

@@ -17,6 +17,8 @@ use crate::resource::Version;
 /// With no reader waiting, written bytes are proved this often.
 const PROOF_INTERVAL: Duration = Duration::from_secs(1);
 
+const LARGE_FILE: u64 = 64 << 20;
+
 pub struct Origin {
     pub url: Url,
     pub version: Version,
@@ -61,6 +63,7 @@ struct State {
     schedule: Schedule,
     wants: Vec<Want>,
     touched: bool,
+    attended: bool,
     stream_only: bool,
     proving: bool,
     last_proof: Instant,
@@ -77,6 +80,7 @@ impl Blob {
             schedule: Schedule::new(origin.size),
             wants: Vec::new(),
             touched: false,
+            attended: false,
             stream_only: !origin.ranges || !origin.validated,
             proving: false,
             last_proof: Instant::now(),
@@ -183,6 +187,7 @@ impl Blob {
         if let Some(file) = whole()? {
             return Ok(Some(file));
         }
+        self.attend();
         let first = async {
             if self.origin.size <= SMALL_FILE || self.origin.all_or_nothing() {
                 self.finish().await
@@ -211,6 +216,17 @@ impl Blob {
             }
             self.want(range.clone(), Level::Proven).await?;
         }
+    }
+
+    /// A large plain file that is being filled for later.
+    pub(super) fn is_unattended(&self) -> bool {
+        let state = self.state.lock();
+        self.origin.size >= LARGE_FILE && !state.attended && !self.origin.all_or_nothing()
+    }
+
+    /// Something reads the bytes as they come.
+    pub fn attend(&self) {
+        self.state.lock().attended = true;
     }
 
     pub(super) fn is_wanted(&self) -> bool {

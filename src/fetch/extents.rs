@@ -91,6 +91,10 @@ impl Extents {
             self.reset(state);
             return Ok(None);
         }
+        if let Some(file) = file.as_ref().filter(|_| !whole && !write) {
+            // Reading ahead would cache the zeros of a hole that is being written past the page cache.
+            rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Random)?;
+        }
         Ok(file)
     }
 

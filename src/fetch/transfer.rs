@@ -65,7 +65,8 @@ impl Blob {
                 vec![Part { url, version, base: 0, ranges: gaps.clone() }]
             }
         };
-        let job = Job::Fetch { parts, stream, confirm: self.origin.listing.is_some() };
+        let job =
+            Job::Fetch { parts, stream, confirm: self.origin.listing.is_some(), unattended: self.is_unattended() };
         let mut asked = Some(Instant::now());
         let mut call = self.fetcher.workers.start(&access, job, vec![file])?;
         let (mut unsettled, mut stopped) = (0, None);

@@ -47,6 +47,7 @@ struct State {
 
 impl Unpacked {
     pub fn new(blob: Arc<Blob>, pack: Extents, table: Extents, name: String, pattern: Option<String>) -> Arc<Self> {
+        blob.attend();
         let (state, used, extractions) = Default::default();
         Arc::new(Self { blob, pack, table, name, pattern, state, used, extractions })
     }

@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::protocol::{FromWorker, HEARTBEAT, Hello, ToWorker};
 use super::{Event, Question, jobs};
+use crate::chunks::ChunkWriter;
 use crate::error::{Cause, During, Fault, Result};
 use crate::source::{Settings, Sources};
 use crate::{users, wire};
@@ -19,6 +20,7 @@ pub struct Shared {
     link: Mutex<UnixStream>,
     running: Mutex<HashMap<u64, Controls>>,
     pub sources: Sources,
+    pub chunks: ChunkWriter,
     pub timeout: Duration,
     pub paced: bool,
     pub sequential: bool,
@@ -70,7 +72,15 @@ pub fn serve() -> Result<()> {
     let Hello { uid, properties, anonymous, policy, timeout, paced, sequential, .. } = hello;
     let sources = Sources::new(Settings { properties, policy, user: users::name_of(uid), anonymous });
     let running = Mutex::default();
-    let shared = Arc::new(Shared { link: Mutex::new(link.try_clone()?), running, sources, timeout, paced, sequential });
+    let shared = Arc::new(Shared {
+        link: Mutex::new(link.try_clone()?),
+        running,
+        sources,
+        chunks: ChunkWriter::default(),
+        timeout,
+        paced,
+        sequential,
+    });
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let beating = shared.clone();
     std::thread::spawn(move || {

@@ -87,6 +87,8 @@ pub enum Job {
         parts: Vec<Part>,
         stream: bool,
         confirm: bool,
+        /// Nobody is reading, so the bytes need not pass through the page cache.
+        unattended: bool,
     },
     /// Files: raw.
     Digest {

@@ -14,12 +14,13 @@ use url::Url;
 
 use super::process::Reporter;
 use super::{Event, Outcome, Part, Piece, Question};
+use crate::chunks::{CHUNK_BYTES, Chunk, empty_chunk};
 use crate::error::{Cause, During, Result};
 use crate::resource::{Version, redacted};
 use crate::source::{Body, Source};
 
 pub const RESERVE_STEP: u64 = 32 << 20;
-const REPORT_BYTES: u64 = 512 << 10;
+const MAX_GATHERING: Duration = Duration::from_millis(200);
 const REPORT_DELAY: Duration = Duration::from_millis(5);
 const PARALLEL_PARTS: usize = 8;
 /// Listing a large directory is work, not silence.
@@ -89,9 +90,16 @@ impl Transfer<'_> {
         Ok(Piece { range: 0..size, crc32: crc.finalize() })
     }
 
-    pub async fn fetch(&self, parts: Vec<Part>, stream: bool, confirm: bool, raw: &File) -> Result<Outcome> {
+    pub async fn fetch(
+        &self,
+        parts: Vec<Part>,
+        stream: bool,
+        confirm: bool,
+        unattended: bool,
+        raw: &File,
+    ) -> Result<Outcome> {
         let fetches = stream::iter(parts).map(|part| async move {
-            let mut writer = Writer::new(raw, part.base, self.reporter, confirm);
+            let mut writer = Writer::new(raw, part.base, self.reporter, confirm, unattended);
             let honoured = self.fetch_part(&part, stream, &mut writer).await;
             if confirm {
                 let proof = async {
@@ -100,7 +108,7 @@ impl Transfer<'_> {
                 };
                 proof.await.during(|| format!("in `{}`", redacted(&part.url)))?;
             }
-            writer.report();
+            writer.report()?;
             honoured
         });
         let parallel = if self.reporter.shared.sequential { 1 } else { PARALLEL_PARTS };
@@ -125,7 +133,7 @@ impl Transfer<'_> {
             let chunk = match tokio::time::timeout(REPORT_DELAY, body.chunks.try_next()).await {
                 Ok(chunk) => chunk?,
                 Err(_) => {
-                    writer.offer();
+                    writer.offer()?;
                     self.next_chunk(&mut body).await?
                 }
             };
@@ -159,48 +167,66 @@ async fn within<T>(limit: Duration, step: impl Future<Output = Result<T>>) -> Re
     tokio::time::timeout(limit, step).await.unwrap_or_else(silent)
 }
 
-/// Writes chunks and reports them in runs.
+/// Writes what arrives, and reports it in runs.
 struct Writer<'a> {
     raw: &'a File,
     base: u64,
     reporter: &'a Reporter,
     /// Report only when told to.
     withhold: bool,
+    /// Present if each run is gathered here and written in one go.
+    gathered: Option<Chunk>,
     run: Range<u64>,
     run_started: Instant,
     crc: crc32fast::Hasher,
 }
 
 impl<'a> Writer<'a> {
-    fn new(raw: &'a File, base: u64, reporter: &'a Reporter, withhold: bool) -> Self {
-        Self { raw, base, reporter, withhold, run: 0..0, run_started: Instant::now(), crc: Default::default() }
+    fn new(raw: &'a File, base: u64, reporter: &'a Reporter, withhold: bool, gather: bool) -> Self {
+        let (gathered, run_started) = ((gather && !withhold).then(empty_chunk), Instant::now());
+        Self { raw, base, reporter, withhold, gathered, run: 0..0, run_started, crc: Default::default() }
     }
 
-    fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
-        let offset = self.base + offset;
-        if self.run.is_empty() || self.run.end != offset {
-            self.report();
-            (self.run, self.run_started) = (offset..offset, Instant::now());
-        }
-        self.raw.write_all_at(bytes, offset)?;
-        self.crc.update(bytes);
-        self.run.end += bytes.len() as u64;
-        if self.run.end - self.run.start >= REPORT_BYTES || self.run_started.elapsed() >= 4 * REPORT_DELAY {
-            self.offer();
+    fn write(&mut self, offset: u64, mut bytes: &[u8]) -> Result<()> {
+        let mut offset = self.base + offset;
+        while !bytes.is_empty() {
+            if self.run.is_empty() || self.run.end != offset {
+                self.report()?;
+                (self.run, self.run_started) = (offset..offset, Instant::now());
+            }
+            let room = self.gathered.as_ref().map_or(bytes.len(), |chunk| CHUNK_BYTES - chunk.len());
+            let (now, later) = bytes.split_at(room.min(bytes.len()));
+            match &mut self.gathered {
+                Some(chunk) => chunk.extend_from_slice(now),
+                None => self.raw.write_all_at(now, offset)?,
+            }
+            self.crc.update(now);
+            (offset, bytes) = (offset + now.len() as u64, later);
+            self.run.end = offset;
+            if self.run.end - self.run.start >= CHUNK_BYTES as u64 && !self.withhold {
+                self.report()?;
+            } else if self.run_started.elapsed() >= 4 * REPORT_DELAY {
+                self.offer()?;
+            }
         }
         Ok(())
     }
 
-    fn offer(&mut self) {
-        if !self.withhold {
-            self.report();
-        }
+    /// Reports a run early, in case a reader waits for it.
+    fn offer(&mut self) -> Result<()> {
+        let keep_gathering = self.gathered.is_some() && self.run_started.elapsed() < MAX_GATHERING;
+        if self.withhold || keep_gathering { Ok(()) } else { self.report() }
     }
 
-    fn report(&mut self) {
+    fn report(&mut self) -> Result<()> {
         let piece = Piece { range: std::mem::take(&mut self.run), crc32: std::mem::take(&mut self.crc).finalize() };
+        if let Some(chunk) = &mut self.gathered {
+            self.reporter.shared.chunks.write(self.raw, chunk, piece.range.start)?;
+            chunk.clear();
+        }
         if !piece.range.is_empty() {
             self.reporter.report(Event::Wrote(piece));
         }
+        Ok(())
     }
 }

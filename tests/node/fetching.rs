@@ -393,3 +393,13 @@ fn a_file_can_be_opened_again_while_an_earlier_open_predates_its_completion() {
     drop(early);
     assert!(fs::read(workdir.join("f")).unwrap() == content);
 }
+
+#[test]
+fn a_large_background_fill_is_right_for_a_reader_who_joins_it() {
+    let (node, content) = (Node::start(), random_bytes((70 << 20) + 12_345, 8));
+    let origin = Origin::with(Quirks { link: Some(Link::STORE), ..Quirks::default() });
+    let workdir = node.create(&format!("--fetch background --files {}", origin.put("f", &content)));
+    eventually("the fill is under way", || origin.bytes_sent() > 30 << 20);
+    assert!(fs::read(workdir.join("f")).unwrap() == content);
+    node.sh("sidefs cache verify").ok();
+}

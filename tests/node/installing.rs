@@ -160,7 +160,7 @@ fn the_package_installs_runs_the_example_and_upgrades_under_a_running_node() {
 
     machine.sh("echo kept > $(sidefs container create c)/note").ok();
     let upgrade = machine.sh(&install).exits(0).stderr;
-    assert!(upgrade.to_lowercase().contains("Reloaded"), "{upgrade}");
+    assert!(upgrade.contains("Reloaded"), "{upgrade}");
     machine
         .sh(&format!("echo 'no_such_key = 1' >> /etc/sidefs/config.toml; {install}"))
         .exits(0)

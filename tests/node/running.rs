@@ -70,6 +70,7 @@ fn a_swallowed_fetch_error_fails_the_run_unless_it_was_made_good() {
     };
     run("true").ok();
     run("cat f || true").exits(125).says(&["Failed to fetch `f`", &url, "404"]);
+    run("cat f; sidefs reload").exits(125).says(&["Failed to fetch `f`"]);
     run("cat f; exit 9").exits(9).says(&["404"]);
     fs::rename(format!("{path}.gone"), &path).unwrap();
     assert_eq!(run(&format!("cat f; cp -p {path}.gone {path}; cat f; rm {path}")).ok(), "x");
