@@ -123,7 +123,7 @@ impl Disk {
             let passing = [libc::ENOSPC, libc::EDQUOT, libc::EMFILE, libc::ENFILE, libc::ENOMEM];
             let result = File::create(&probe).map(|_| drop(std::fs::remove_file(&probe)));
             if let Some(error) = result.err().filter(|error| !passing.contains(&error.raw_os_error().unwrap_or(0))) {
-                tracing::error!(directory = ?self.directory, %error, "a cache directory has failed and is dropped");
+                tracing::error!(directory = &*self.directory.to_string_lossy(), %error, "a cache directory has failed and is dropped");
                 self.failed.store(true, Ordering::Relaxed);
             }
         }

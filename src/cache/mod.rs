@@ -262,7 +262,7 @@ impl Cache {
     pub fn commit(&self, all: bool) {
         for resource in self.resources() {
             if let Err(fault) = resource.commit(all) {
-                tracing::warn!(id = resource.record.id, error = ?fault.message, "cannot sync a resource");
+                tracing::warn!(id = resource.record.id, error = fault.message, "cannot sync a resource");
             }
         }
     }

@@ -128,7 +128,7 @@ impl Resource {
         let result = self.attempt(step).await;
         self.failures.note(|| self.failures_file(), what, result.as_ref().err());
         if let Err(fault) = &result {
-            tracing::warn!(id = self.record.id, error = ?fault.message, "a read failed");
+            tracing::warn!(id = self.record.id, error = fault.message, "a read failed");
             self.account.cache.upgrade().inspect(|cache| cache.metrics.error(Stage::Read, fault.cause));
         }
         result
@@ -137,6 +137,10 @@ impl Resource {
     /// Returns the cache file if it is whole.
     pub async fn open(&self) -> Result<Option<File>> {
         self.serve(Attempt::Open, |content| async move { content.blob().open().await }).await
+    }
+
+    pub fn note_refused_open(&self, fault: &Fault) {
+        self.failures.note(|| self.failures_file(), Attempt::Open, Some(fault));
     }
 
     /// The file is now read without us, so nothing that failed before can be seen to succeed.

@@ -8,8 +8,8 @@ use super::arguments::{self, Owner, Resources};
 use super::{links, output, progress, terminal};
 use crate::container::environment::{self, Environment};
 use crate::container::{ContainerView, Ending, Leftovers};
-use crate::control::{Client, Request};
-use crate::error::{During, Result};
+use crate::control::{Answer, Client, Request};
+use crate::error::{Cause, During, Result};
 use crate::text;
 
 impl arguments::Leftovers {
@@ -94,14 +94,22 @@ pub fn rebind(
 }
 
 pub fn remove(client: &Client, id: &str, leftovers: &arguments::Leftovers) -> Result<()> {
-    if leftovers.output.is_some() {
-        leftovers.check(client, &client.ask(&Request::View { id: id.to_owned() })?)?;
+    let container: ContainerView = client.ask(&Request::View { id: id.to_owned() })?;
+    leftovers.check(client, &container)?;
+    let answer = end(client, id, leftovers.policy())?;
+    links::remove(&container);
+    match answer.zip(leftovers.output.as_deref()) {
+        Some((answer, directory)) => output::deliver(client, &answer.value, answer.descriptor, directory),
+        None => Ok(()),
     }
-    let answer =
-        client.ask_fully::<Ending>(&Request::End { id: id.to_owned(), leftovers: leftovers.policy() }, None)?;
-    links::remove(&answer.value.before);
-    let deliver = |directory: &Path| output::deliver(client, &answer.value, answer.descriptor, directory);
-    leftovers.output.as_deref().map_or(Ok(()), deliver)
+}
+
+/// `None` if the container has just gone: removed by someone else, or by a server that died before it could answer.
+pub fn end(client: &Client, id: &str, leftovers: Leftovers) -> Result<Option<Answer<Ending>>> {
+    match client.ask_fully(&Request::End { id: id.to_owned(), leftovers }, None) {
+        Err(fault) if fault.cause == Cause::Missing => Ok(None),
+        answer => answer.map(Some),
+    }
 }
 
 pub fn environment_of(container: &ContainerView) -> Vec<(String, OsString)> {

@@ -15,9 +15,9 @@ use rustix::process::{Pid, WaitOptions};
 use super::arguments::{HADOOP_OPTIONS, RunArguments};
 use super::progress::{self, Meter};
 use super::{container, links, output, terminal};
-use crate::container::{ContainerView, Ending, Leftovers, Problem, environment};
+use crate::container::{ContainerView, Leftovers, Problem, environment};
 use crate::control::{Client, Request};
-use crate::error::{Cause, Fault, Result};
+use crate::error::{Fault, Result};
 use crate::fs::scratch::missed_names;
 use crate::sys;
 use crate::users::{self, Account};
@@ -167,13 +167,12 @@ fn relay_signals(signals: &SignalFd, task: Pid, mut meter: Option<Meter>) -> io:
 
 fn finish(client: &Client, id: &str, discard: bool, directory: &Path) -> (Vec<Problem>, Result<()>) {
     let leftovers = if discard { Leftovers::Discard } else { Leftovers::Keep };
-    match client.ask_fully::<Ending>(&Request::End { id: id.to_owned(), leftovers }, None) {
-        Ok(answer) => {
+    match container::end(client, id, leftovers) {
+        Ok(Some(answer)) => {
             let delivered = output::deliver(client, &answer.value, answer.descriptor, directory);
             (answer.value.before.problems, delivered)
         }
-        // Removed by someone else, or by a server that died before it could answer.
-        Err(fault) if fault.cause == Cause::Missing => (Vec::new(), Ok(())),
+        Ok(None) => (Vec::new(), Ok(())),
         Err(fault) => {
             let hint =
                 format!("Any output is kept; once the node runs, use `sidefs container remove {id} --output DIR`");

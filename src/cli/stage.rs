@@ -97,8 +97,15 @@ fn plan(source: &Uri, directory: &Url, uploads: &mut Vec<Upload>) -> Result<(Url
 impl Upload {
     async fn send(&self, sources: &Sources) -> Result<()> {
         let target = sources.open(&self.target, None)?;
+        // A remote copy is taken on its size, since reading it back would cost as much as sending it.
+        let intact = || {
+            let copy = self.target.to_file_path().ok().filter(|_| self.target.scheme() == "file");
+            copy.is_none_or(|copy| {
+                std::fs::File::open(copy).and_then(text::sha256).is_ok_and(|found| found == self.digest)
+            })
+        };
         match target.probe().await {
-            Ok(probe) if probe.version.size == Some(fs_err::metadata(&self.local)?.len()) => return Ok(()),
+            Ok(probe) if probe.version.size == Some(fs_err::metadata(&self.local)?.len()) && intact() => return Ok(()),
             // S3 refuses to say that a key is missing to those who may not list its bucket.
             Err(fault) if !matches!(fault.cause, Cause::Missing | Cause::Refused) => return Err(fault),
             _ => {}

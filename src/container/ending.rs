@@ -93,8 +93,7 @@ impl Containers {
         }
         let saved = if state.removed || !changed { Ok(()) } else { state.record.save(&container.disk) };
         // A full disk must not keep the output from being moved off it.
-        saved
-            .unwrap_or_else(|fault| tracing::warn!(container = holder, error = ?fault.message, "cannot save a record"));
+        saved.unwrap_or_else(|fault| tracing::warn!(container = holder, error = fault.message, "cannot save a record"));
         drop(state);
         self.sweep_apps();
         self.cache.trim();

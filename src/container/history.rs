@@ -51,7 +51,7 @@ impl Containers {
         let snapshot = Snapshot { uid: container.uid, bound: record.bound, ended: true, view };
         let _turn = self.history_turn.lock();
         if let Err(fault) = append(&container.disk.history(), &snapshot) {
-            tracing::debug!(container = container.id, error = ?fault.message, "cannot add to the history");
+            tracing::debug!(container = container.id, error = fault.message, "cannot add to the history");
         }
     }
 

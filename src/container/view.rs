@@ -79,7 +79,9 @@ impl Containers {
         for entry in &record.entries {
             let resource = self.cache.by_id(&entry.resource);
             let delivered = resource.as_ref().and_then(|resource| resource.unrecovered_since(record.bound));
-            let lost = || Some(Cause::Missing.fault("the resource is no longer in the cache"));
+            let lost = || {
+                Some(Cause::Other.fault("the resource is no longer in the cache").hint("Create the container again"))
+            };
             let fault = delivered.clone().or_else(|| resource.as_ref().map_or_else(lost, |resource| resource.fault()));
             entries.push(self.entry_view(container, entry, resource.as_deref(), fault.as_ref()));
             let delivered = delivered.is_some() || resource.is_none();

@@ -105,7 +105,7 @@ pub fn delete(directory: &Path) {
         std::fs::remove_dir_all(directory)
     });
     if let Some(error) = result.err().filter(|error| error.kind() != std::io::ErrorKind::NotFound) {
-        tracing::warn!(?directory, %error, "cannot delete a working directory");
+        tracing::warn!(directory = &*directory.to_string_lossy(), %error, "cannot delete a working directory");
     }
 }
 

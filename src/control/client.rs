@@ -106,7 +106,7 @@ impl Client {
                 .hint("Only a node mounted by root serves other users");
         }
         Fault::other(format!("No node is running at `{directory}`"))
-            .hint(format!("Start it with `sidefs mount {directory}`"))
+            .hint(format!("Start it with `sidefs mount {directory}` and, if it ran before, the same options"))
     }
 }
 

@@ -87,7 +87,10 @@ impl Extents {
         if whole && length == Some(size + 1) {
             File::options().write(true).open(&self.path)?.set_len(size)?;
         } else if length != Some(size + u64::from(!whole)) {
-            tracing::warn!(path = ?self.path, "a cache file was changed or removed; it will be fetched again");
+            tracing::warn!(
+                path = &*self.path.to_string_lossy(),
+                "a cache file was changed or removed; it will be fetched again"
+            );
             self.reset(state);
             return Ok(None);
         }

@@ -7,15 +7,16 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use fuser::{BackingId, Errno, FileHandle, FopenFlags, INodeNo, ReplyOpen};
 use parking_lot::Mutex;
 
+use crate::error::Fault;
 use crate::sys;
 
-/// Inode, count and backing id. Aligned so that a slot never spans two pages, and is written whole or not at all.
-const SLOT_BYTES: usize = 16;
+/// Inode, count, backing id and backing file. Aligned so that a slot never spans two pages, and is written whole or not at all.
+const SLOT_BYTES: usize = 32;
 
 pub struct Opens {
     ledger: File,
@@ -36,6 +37,8 @@ struct Open {
     count: u32,
     /// Zero if reads come to us.
     backing_id: u32,
+    /// The real inode behind `backing_id`.
+    backing_file: u64,
     backing: Option<BackingId>,
 }
 
@@ -44,13 +47,14 @@ impl Opens {
         let mut bytes = vec![0; ledger.metadata()?.len() as usize];
         ledger.read_exact_at(&mut bytes, 0)?;
         let mut state = State::default();
-        for raw in bytes.as_chunks::<SLOT_BYTES>().0 {
-            let (slot, value) = (state.slots, u128::from_le_bytes(*raw));
+        for halves in bytes.as_chunks::<{ SLOT_BYTES / 2 }>().0.as_chunks::<2>().0 {
+            let [value, backing_file] = halves.map(u128::from_le_bytes);
+            let (slot, backing_file) = (state.slots, backing_file as u64);
             let (inode, count, backing_id) = (INodeNo(value as u64), (value >> 64) as u32, (value >> 96) as u32);
             state.slots += 1;
             match count {
                 0 => state.free_slots.push(slot),
-                _ => drop(state.open.insert(inode, Open { slot, count, backing_id, backing: None })),
+                _ => drop(state.open.insert(inode, Open { slot, count, backing_id, backing_file, backing: None })),
             }
         }
         Ok(Self { ledger, state: Mutex::new(state) })
@@ -58,18 +62,38 @@ impl Opens {
 
     fn write(&self, inode: INodeNo, open: &Open) -> io::Result<()> {
         let value = u128::from(inode.0) | u128::from(open.count) << 64 | u128::from(open.backing_id) << 96;
-        self.ledger.write_all_at(&value.to_le_bytes(), open.slot * SLOT_BYTES as u64)
+        self.ledger.write_all_at(
+            [value, open.backing_file.into()].map(u128::to_le_bytes).as_flattened(),
+            open.slot * SLOT_BYTES as u64,
+        )
     }
 
-    /// Answers an open, with passthrough to `whole` if that is possible. True if it was.
-    pub(super) fn reply(&self, inode: INodeNo, whole: Option<File>, reply: ReplyOpen) -> bool {
+    /// Answers an open, with passthrough to `whole` if that is possible. True if it was. On an error, `refused` is
+    /// told before the reader is.
+    pub(super) fn reply(
+        &self,
+        inode: INodeNo,
+        whole: Option<File>,
+        reply: ReplyOpen,
+        refused: impl FnOnce(Fault),
+    ) -> bool {
+        let backing_file = whole.as_ref().and_then(|file| file.metadata().ok()).map_or(0, |found| found.ino());
         let mut state = self.state.lock();
+        if state.open.get(&inode).is_some_and(|open| open.backing_id != 0 && open.backing_file != backing_file) {
+            // The kernel would give this reader the same damaged file.
+            refused(
+                Fault::other("its cached copy was damaged, and is still open")
+                    .hint("Close it everywhere, then try again"),
+            );
+            reply.error(Errno::EIO);
+            return false;
+        }
         let State { open, free_slots, slots, spent_ids } = &mut *state;
         spent_ids.drain(..).for_each(|id| drop(sys::adopt_backing(&reply, id)));
         let open = open.entry(inode).or_insert_with(|| {
             let slot = free_slots.pop().unwrap_or_else(|| std::mem::replace(slots, *slots + 1));
             let backing_id = whole.and_then(|file| reply.open_backing(file).ok()).map_or(0, BackingId::into_raw);
-            Open { slot, count: 0, backing_id, backing: None }
+            Open { slot, count: 0, backing_id, backing_file, backing: None }
         });
         open.count += 1;
         if self.write(inode, open).is_err() {

@@ -108,7 +108,8 @@ impl Filesystem for Resources {
         };
         answer(&self.runtime, request.pid(), work, move |result| match result {
             Ok((whole, resource)) => {
-                if opens.reply(inode, whole.filter(|_| passthrough), reply) {
+                if opens.reply(inode, whole.filter(|_| passthrough), reply, |fault| resource.note_refused_open(&fault))
+                {
                     resource.forget_read_failures();
                 }
             }

@@ -19,6 +19,8 @@ pub const LINK_VERSION: u32 = 1;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Edition {
     pub binary: PathBuf,
+    /// Where the node was started from, which is where a reload looks unless told otherwise.
+    pub installed: PathBuf,
     /// [`super::Settings`], which a server may know better than its older supervisor.
     pub settings: serde_json::Value,
 }

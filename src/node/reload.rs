@@ -22,7 +22,7 @@ pub(super) fn hand_over(
     binary: Option<PathBuf>,
     client: &UnixStream,
 ) -> Result<Infallible> {
-    let path = binary.unwrap_or_else(|| current.binary.clone());
+    let path = binary.unwrap_or_else(|| current.installed.clone());
     let binary = fs_err::File::open(&path)?;
     let (link, theirs) = UnixStream::pair()?;
     link.set_read_timeout(Some(VETTING_PATIENCE))?;
@@ -33,8 +33,10 @@ pub(super) fn hand_over(
     let _ = (candidate.kill(), candidate.wait());
     let (settings, _) = answer
         .map_err(|_| Fault::other(format!("`{}` is not a sidefs that can take over this node", path.display())))?;
-    supervisor
-        .tell(&Notice::Reloading(Edition { binary: path, settings: settings? }), &[binary.as_fd(), client.as_fd()]);
+    supervisor.tell(
+        &Notice::Reloading(Edition { binary: path, settings: settings?, ..current.clone() }),
+        &[binary.as_fd(), client.as_fd()],
+    );
     std::process::exit(0)
 }
 

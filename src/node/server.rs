@@ -139,7 +139,7 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
         .name("control".into())
         .spawn(move || accepting.accept_forever(&UnixListener::from(listener)))?;
     start_upkeep(&service, &settings)?;
-    tracing::info!(directory = ?settings.directory, resources = cache.count(), "serving");
+    tracing::info!(directory = &*settings.directory.to_string_lossy(), resources = cache.count(), "serving");
     Ok(service)
 }
 

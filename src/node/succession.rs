@@ -44,6 +44,7 @@ impl Node {
     pub(super) fn keep_serving(&self, ready: impl FnOnce()) -> Result<Vec<OwnedFd>> {
         let edition = Edition {
             binary: std::env::current_exe()?,
+            installed: std::env::current_exe()?,
             settings: serde_json::to_value(&self.settings).map_err(Fault::other)?,
         };
         let mut program = Program { edition, binary: std::fs::File::open("/proc/self/exe")?.into() };
@@ -64,11 +65,11 @@ impl Node {
             if self.stop.is_requested() {
                 return Ok(waiting);
             } else if let Some((next, asker)) = life.reload {
-                tracing::info!(binary = ?next.edition.binary, "reloading");
+                tracing::info!(binary = &*next.edition.binary.to_string_lossy(), "reloading");
                 (fallback, client) = (Some(std::mem::replace(&mut program, next)), Some((asker, None)));
                 continue;
             } else if let Some(previous) = fallback.take() {
-                tracing::error!(error = ?fault.message, "the new server did not start; going back to the old one");
+                tracing::error!(error = fault.message, "the new server did not start; going back to the old one");
                 let refusal = fault.during("The new server did not start, so the old one serves again");
                 (program, client) = (previous, client.map(|(asker, _)| (asker, Some(refusal))));
                 continue;
@@ -78,7 +79,7 @@ impl Node {
             weight = if life.started && born.elapsed() > SHORT_LIFE { 0 } else { weight + added };
             // Without resending, what the dead server had read would never be answered.
             if ready.is_some() || weight >= MAX_WEIGHT || !self.files.greeting.has_resend() {
-                tracing::error!(error = ?fault.message, "giving up");
+                tracing::error!(error = fault.message, "giving up");
                 return Err(fault);
             }
             tracing::warn!(%status, "the server ended; starting another");

@@ -94,7 +94,7 @@ pub fn run(mut settings: Settings, own_log: bool, ready: impl FnOnce()) -> Resul
         redirect_log(&disks[0])?;
     }
     start_logging(&settings.config);
-    unusable.iter().for_each(|fault| tracing::error!(error = ?fault.message, "a cache directory is left out"));
+    unusable.iter().for_each(|fault| tracing::error!(error = fault.message, "a cache directory is left out"));
     let node = Node::assemble(settings, directory, locks, disks).during(cannot_mount)?;
     let stop = node.stop.clone();
     std::thread::spawn(move || {

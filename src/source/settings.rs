@@ -24,7 +24,9 @@ impl Policy {
         if self.allowed_prefixes.as_ref().is_none_or(|prefixes| prefixes.iter().any(|prefix| is_under(url, prefix))) {
             return Ok(());
         }
-        Err(Cause::Refused.fault(format!("`{}` is not under any of the node's `allowed_prefixes`", redacted(url))))
+        Err(Cause::Refused
+            .fault(format!("`{}` is not under any of the node's `allowed_prefixes`", redacted(url)))
+            .hint("Ask the node's administrator to allow it"))
     }
 }
 

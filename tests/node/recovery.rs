@@ -117,3 +117,18 @@ fn verify_finds_flipped_bytes_and_drops_them() {
     node.sh("sidefs cache verify").fails(&["3 of 3"]);
     assert_all_read(&node.create(&options), &content);
 }
+
+#[test]
+fn a_damaged_copy_that_is_still_open_is_not_given_to_new_readers() {
+    let (node, origin, content) = (Node::start(), Origin::start(), random_bytes(500_000, 6));
+    let url = origin.put("f", &content);
+    let workdir = node.create(&format!("--fetch eager --files {url}"));
+    let held = File::open(workdir.join("f")).unwrap();
+    node.sh("truncate -s 1000 cache/v1/resources/*.raw; sidefs reload").ok();
+    if node.status()["passthrough"] == true {
+        assert_eq!(errno(fs::read(workdir.join("f"))), libc::EIO);
+        node.sh(&format!("sidefs run --files {url} -- sh -c 'cat f || true'")).exits(125).says(&["still open"]);
+    }
+    drop(held);
+    eventually("it heals", || fs::read(workdir.join("f")).inspect(|bytes| assert!(*bytes == content)).is_ok());
+}

@@ -26,6 +26,7 @@ fn a_reload_takes_the_new_binary_and_config_under_open_files_and_a_fetch_in_flig
         assert!(binary_of(&node).ends_with("(deleted)"));
         node.sh("sidefs reload").exits(0).says(&["bin/sidefs"]);
     });
+    node.sh("cp bin/sidefs hotfix; sidefs reload --binary hotfix; sidefs reload").ok();
     assert_eq!(binary_of(&node), node.path("bin/sidefs").to_str().unwrap());
     assert_eq!(node.status()["target_bytes"], 7_000_000_000u64);
     scratch.write_all(b"after").unwrap();

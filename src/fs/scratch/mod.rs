@@ -130,7 +130,7 @@ impl Scratch {
         if disk.headroom() < bytes.into() {
             (self.make_room)(disk, bytes);
             if disk.headroom() < bytes.into() {
-                tracing::warn!(reason = ?disk.full(bytes).message, "a task's write was refused");
+                tracing::warn!(reason = disk.full(bytes).message, "a task's write was refused");
                 return Err(Errno::NOSPC.into());
             }
         }
