@@ -133,7 +133,7 @@ fn soak() {
     });
 
     node.sh("sidefs cache clean").ok();
-    assert!(node.containers().is_empty() && node.resources().is_empty());
+    assert_eq!((node.containers(), node.resources()), (vec![], vec![]));
     assert_eq!(node.sh("cd cache/v1; find resources containers scratch -mindepth 1 ! -name probe").ok(), "");
     eventually("descriptors and the books return to their base", || {
         footprint(&node).0 <= base.0 + 2 && node.status()["cache_bytes"] == 0

@@ -104,7 +104,7 @@ impl Containers {
 
     /// Returns what was written at the last moment, in which case the container stays.
     fn remove(&self, container: &Container, state: &mut State) -> Result<Vec<OsString>> {
-        let withdrawn = Draft::withdraw(&container.disk, &container.directory());
+        let withdrawn = Draft::withdraw(&container.disk, &container.directory(), state.record.discard);
         (self.invalidate)(&container.id, false);
         match withdrawn {
             Ok(draft) if !state.record.discard => {

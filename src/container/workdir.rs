@@ -18,6 +18,8 @@ use crate::text;
 
 /// The prefix of directories that are only waiting to be deleted.
 pub const DISCARDED: &str = ".discarded-";
+/// The prefix of those that become finished containers if a crash leaves them.
+const RECOVERED: &str = ".recovered-";
 
 /// A directory that the mount does not show. It is deleted when dropped.
 pub struct Draft {
@@ -31,7 +33,7 @@ impl Draft {
     }
 
     pub fn build(disk: &Disk, record: &Record) -> Result<Self> {
-        let draft = Self::at(disk, ".recovered-")?;
+        let draft = Self::at(disk, RECOVERED)?;
         let (uid, gid) = (record.identity.uid, record.identity.gid);
         let others = rustix::process::geteuid().is_root() && (uid, gid) != (0, 0);
         let hand_over = |path: &Path| if others { lchown(path, Some(uid), Some(gid)) } else { Ok(()) };
@@ -49,9 +51,9 @@ impl Draft {
         Ok(draft)
     }
 
-    /// Takes a working directory out of the mount.
-    pub fn withdraw(disk: &Disk, directory: &Path) -> Result<Self> {
-        let draft = Self::at(disk, ".recovered-")?;
+    /// Takes a working directory out of the mount. After a crash, any output in it is kept unless it was `unwanted`.
+    pub fn withdraw(disk: &Disk, directory: &Path, unwanted: bool) -> Result<Self> {
+        let draft = Self::at(disk, if unwanted { DISCARDED } else { RECOVERED })?;
         std::fs::rename(directory, &draft.path)?;
         Ok(draft)
     }
