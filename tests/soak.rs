@@ -135,9 +135,8 @@ fn soak() {
     node.sh("sidefs cache clean").ok();
     assert_eq!((node.containers(), node.resources()), (vec![], vec![]));
     assert_eq!(node.sh("cd cache/v1; find resources containers scratch -mindepth 1 ! -name probe").ok(), "");
-    eventually("descriptors and the books return to their base", || {
-        footprint(&node).0 <= base.0 + 2 && node.status()["cache_bytes"] == 0
-    });
+    eventually("the books return to zero", || node.status()["cache_bytes"] == 0);
+    eventually("descriptors return to their base", || footprint(&node).0 <= base.0 + 2);
     let end = footprint(&node);
     println!("{counts:?}; descriptors and resident KiB went from {base:?} to {end:?}");
     assert!(end.1 < base.1 + (100 << 10) && counts.reads.load(SeqCst) >= containers && counts.kills.load(SeqCst) > 0);

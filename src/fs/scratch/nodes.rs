@@ -201,7 +201,8 @@ impl Nodes {
         node.opens = node.opens.saturating_sub(1);
         if node.opens == 0 {
             node.backing = None;
-            let sole_name = |file: &mut Arc<File>| file.metadata().is_ok_and(|it| it.nlink() == 1 || it.is_dir());
+            // No link is left if the container was removed before this close arrived.
+            let sole_name = |file: &mut Arc<File>| file.metadata().is_ok_and(|it| it.nlink() <= 1 || it.is_dir());
             if !node.names.is_empty() {
                 node.pinned.take_if(sole_name);
             }
