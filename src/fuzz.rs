@@ -162,7 +162,7 @@ fn usable(declarations: Result<Vec<Declaration>>) -> bool {
 
 fn with_path<T>(bytes: &[u8], action: impl FnOnce(&Path) -> T) -> T {
     let file = file_of(bytes);
-    action(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&file)).as_ref())
+    action(crate::sys::by_descriptor(&file).as_ref())
 }
 
 #[test]

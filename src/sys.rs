@@ -7,6 +7,11 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+/// Reaches the very file behind a descriptor, for the calls that take only paths.
+pub fn by_descriptor(file: impl std::os::fd::AsFd) -> String {
+    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
+}
+
 /// This same binary in one of its hidden roles, with `link` as its standard input.
 pub fn own_program(role: &str, link: UnixStream) -> Command {
     program("/proc/self/exe", role, link)
@@ -14,7 +19,7 @@ pub fn own_program(role: &str, link: UnixStream) -> Command {
 
 /// As [`own_program`], for another build of it.
 pub fn other_program(binary: BorrowedFd<'_>, role: &str, link: UnixStream) -> Command {
-    program(&format!("/proc/self/fd/{}", binary.as_raw_fd()), role, link)
+    program(&by_descriptor(binary), role, link)
 }
 
 fn program(path: &str, role: &str, link: UnixStream) -> Command {

@@ -8,7 +8,6 @@ mod reports;
 mod service;
 
 use std::io;
-use std::os::fd::AsRawFd;
 use std::path::Path;
 
 pub use client::{Answer, Client};
@@ -21,5 +20,5 @@ pub const SOCKET: &str = "control";
 pub fn with_socket_path<T>(directory: &Path, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let flags = rustix::fs::OFlags::PATH | rustix::fs::OFlags::DIRECTORY | rustix::fs::OFlags::CLOEXEC;
     let directory = rustix::fs::open(directory, flags, rustix::fs::Mode::empty())?;
-    action(format!("/proc/self/fd/{}/{SOCKET}", directory.as_raw_fd()).as_ref())
+    action(&Path::new(&crate::sys::by_descriptor(&directory)).join(SOCKET))
 }

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
@@ -19,6 +19,7 @@ use url::Url;
 use super::{Body, Children, Listed, ListedKind, MAX_LISTED, Probe, Settings, Source};
 use crate::error::{Cause, Fault, Result};
 use crate::resource::{Version, encode_name};
+use crate::sys::by_descriptor;
 use crate::text;
 
 const CHUNK_BYTES: u64 = 512 << 10;
@@ -109,7 +110,7 @@ impl Local {
 }
 
 fn real_path(file: &File) -> io::Result<PathBuf> {
-    std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))
+    std::fs::read_link(by_descriptor(file))
 }
 
 /// Why not everyone has the rights `needed`, given as the mode bits of others.
@@ -118,8 +119,7 @@ fn closed(path: &Path, file: &File, metadata: &Metadata, needed: u32) -> Option<
     if metadata.mode() & needed != needed || metadata.mode() >> 3 & needed != needed {
         return Some(format!("`{}` has mode {:04o}", path.display(), metadata.mode() & 0o7777));
     }
-    let by_descriptor = format!("/proc/self/fd/{}", file.as_raw_fd());
-    let acl = rustix::fs::getxattr(by_descriptor, "system.posix_acl_access", &mut [0u8; 0]);
+    let acl = rustix::fs::getxattr(by_descriptor(file), "system.posix_acl_access", &mut [0u8; 0]);
     acl.is_ok().then(|| format!("`{}` has an ACL", path.display()))
 }
 

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -25,6 +25,7 @@ use rustix::io::Errno;
 
 use self::nodes::{Nodes, open_child};
 use crate::cache::Disk;
+use crate::sys::by_descriptor;
 pub use adapter::Adapter;
 pub use misses::missed_names;
 
@@ -50,11 +51,6 @@ struct Listed {
     inode: INodeNo,
     kind: FileType,
     name: OsString,
-}
-
-/// Reaches the very file behind a descriptor, for the calls that take only paths.
-fn by_descriptor(file: &File) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
 /// Leaves out what only concerns the FUSE file: the kernel has applied the rest itself.
