@@ -1,11 +1,10 @@
 //! Seeded mutation of valid input, for the parsers written here: none may panic or hang. `FUZZ_ROUNDS` makes it longer.
 
 use std::fs::File;
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::archive::{self, Body, Input, Tree};
+use crate::archive::{self, Body, Present, Tree, index};
 use crate::error::Result;
 use crate::resource::hadoop::Properties;
 use crate::resource::{Declaration, Kind, manifest};
@@ -42,30 +41,10 @@ fn file_of(bytes: &[u8]) -> File {
     file
 }
 
-struct Present(File, u64);
-
-impl Input for Present {
-    fn file(&self) -> &File {
-        &self.0
-    }
-    fn size(&self) -> u64 {
-        self.1
-    }
-    fn need(&self, _: Range<u64>) -> Result<()> {
-        Ok(())
-    }
-    fn need_from(&self, _: u64) -> Result<u64> {
-        Ok(self.1)
-    }
-    fn reserve(&self, _: u64) -> Result<()> {
-        Ok(())
-    }
-}
-
 fn unpack(bytes: &[u8]) -> Result<Tree> {
-    let (input, pack) = (Present(file_of(bytes), bytes.len() as u64), file_of(&[]));
-    let tree = archive::unpack(&input, &pack, "a", None)?;
-    tree.zipped.iter().try_for_each(|member| archive::zip::extract(&input.0, &pack, member))?;
+    let (raw, pack) = (file_of(bytes), file_of(&[]));
+    let tree = archive::unpack(&Present(&raw, bytes.len() as u64), Some(&pack), "a", None)?;
+    tree.spans.iter().try_for_each(|span| span.extract(&raw, None, &pack).map(drop))?;
     Ok(tree)
 }
 
@@ -146,6 +125,13 @@ fn member_tables() {
                 .count()
         };
         Tree::from_bytes(bytes).map(walk).is_ok()
+    });
+}
+
+#[test]
+fn index_tables() {
+    fuzz(&index::encode_table(&unpack(&sample_tar()).unwrap()).unwrap(), BINARY_TOKENS, |bytes| {
+        index::decode_table(bytes, 0, 0).inspect(|tree| check(tree, Tree::ROOT)).is_ok()
     });
 }
 

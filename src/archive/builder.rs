@@ -1,16 +1,17 @@
 //! Turns members, in archive order, into the tree that extracting them would leave.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
 
 use super::tree::Link;
 use super::{Body, Data, MAX_UNPACKED_BYTES, Node, Time, Tree, refused_member};
-use crate::error::{Cause, Result};
+use crate::error::Result;
 
 const MAX_NAME_BYTES: usize = 255;
 pub(super) const MAX_PATH_BYTES: usize = 4095;
 const MAX_SYMLINK_HOPS: usize = 40;
-const MAX_TEXT_BYTES: usize = 1 << 29;
 
 pub enum Member<'a> {
     Directory,
@@ -30,8 +31,11 @@ pub enum Member<'a> {
 
 pub struct Builder {
     pub(super) tree: Tree,
-    /// By directory and name, which is also the order of the finished table.
-    links: BTreeMap<(u32, Vec<u8>), u32>,
+    /// Each with its directory, whose `children` only count them until the end.
+    links: Vec<(u32, Link)>,
+    /// Positions in `links`, by directory and name.
+    positions: HashTable<u32>,
+    hasher: DefaultHashBuilder,
     /// Members mostly follow their siblings, so the last parent is remembered.
     last_parent: Option<(Vec<u8>, u32)>,
 }
@@ -39,11 +43,12 @@ pub struct Builder {
 impl Default for Builder {
     fn default() -> Self {
         let tree = Tree { nodes: vec![directory(Tree::ROOT, None)], ..Tree::default() };
-        Self { tree, links: BTreeMap::new(), last_parent: None }
+        let (links, positions, hasher, last_parent) = Default::default();
+        Self { tree, links, positions, hasher, last_parent }
     }
 }
 
-fn directory(parent: u32, mtime: Option<Time>) -> Node {
+pub(super) fn directory(parent: u32, mtime: Option<Time>) -> Node {
     Node { mtime, size: 0, link_count: 2, body: Body::Directory { parent, children: 0..0 } }
 }
 
@@ -62,14 +67,14 @@ impl Builder {
                 _ => Err(refused_member(path, "has no name")),
             };
         };
-        let key = (parent, name.to_vec());
-        let existing = self.links.get(&key).copied();
-        if let Some(existing) = existing.filter(|node| self.is_directory(*node)) {
+        let position = self.position(parent, name);
+        if let Some(existing) = position.map(|at| self.links[at].1.node).filter(|node| self.is_directory(*node)) {
             if matches!(member, Member::Directory) {
                 self.tree.nodes[existing as usize].mtime = mtime;
                 return Ok(());
             }
-            if self.links.range((existing, Vec::new())..).next().is_some_and(|((owner, _), _)| *owner == existing) {
+            if matches!(&self.tree.nodes[existing as usize].body, Body::Directory { children, .. } if children.end > 0)
+            {
                 return Err(refused_member(path, "would replace a directory that is not empty"));
             }
         }
@@ -82,7 +87,7 @@ impl Builder {
             Member::File { size, data } => self.push(leaf(size, Body::File(data)))?,
             Member::Symlink(target) => {
                 check_target(path, target.len() as u64)?;
-                let data = Data::Text(self.intern(target)?);
+                let data = Data::Text(self.tree.intern(target)?);
                 self.push(leaf(target.len() as u64, Body::Symlink(data)))?
             }
             Member::ZippedSymlink { size, data } => {
@@ -92,23 +97,66 @@ impl Builder {
             Member::HardLink(target) => self.linked(path, target)?,
             Member::Fifo => self.push(leaf(0, Body::Fifo))?,
         };
-        if existing.is_some() {
-            self.last_parent = None;
+        match position {
+            Some(at) => (self.links[at].1.node, self.last_parent) = (node, None),
+            None => self.link(parent, name, node)?,
         }
-        self.links.insert(key, node);
         self.check_count()
+    }
+
+    /// Makes room at once, which spares the copies of growing.
+    pub(super) fn expect(&mut self, members: usize) {
+        debug_assert!(self.links.is_empty());
+        self.positions = HashTable::with_capacity(members);
+        self.links.reserve(members);
+        self.tree.nodes.reserve(members);
+        self.tree.spans.reserve(members);
+    }
+
+    fn position(&self, parent: u32, name: &[u8]) -> Option<usize> {
+        let is_it = |at: &u32| {
+            let (owner, link) = &self.links[*at as usize];
+            *owner == parent && self.tree.text(&link.name) == name
+        };
+        self.positions.find(self.hasher.hash_one((parent, name)), is_it).map(|at| *at as usize)
+    }
+
+    fn child(&self, parent: u32, name: &[u8]) -> Option<u32> {
+        self.position(parent, name).map(|at| self.links[at].1.node)
+    }
+
+    fn link(&mut self, parent: u32, name: &[u8], node: u32) -> Result<()> {
+        let Self { tree, links, positions, hasher, .. } = self;
+        links.push((parent, Link { name: tree.intern(name)?, node }));
+        if let Body::Directory { children, .. } = &mut tree.nodes[parent as usize].body {
+            children.end += 1;
+        }
+        let hash = |at: &u32| {
+            let (owner, link) = &links[*at as usize];
+            hasher.hash_one((*owner, tree.text(&link.name)))
+        };
+        let at = links.len() as u32 - 1;
+        positions.insert_unique(hash(&at), at, hash);
+        Ok(())
     }
 
     fn linked(&mut self, path: &[u8], target: &[u8]) -> Result<u32> {
         let shown = String::from_utf8_lossy(target);
         let place = self.locate(target).map_err(|_| refused_member(path, format!("links to `{shown}`, outside")))?;
-        let node = place.and_then(|(parent, name)| self.links.get(&(parent, name.to_vec())).copied());
+        let node = place.and_then(|(parent, name)| self.child(parent, name));
         node.filter(|node| !self.is_directory(*node))
             .ok_or_else(|| refused_member(path, format!("is a hard link to `{shown}`, which is no earlier file")))
     }
 
     /// The directory that holds `path`, made if need be, and the name in it. `None` is the root itself.
     fn locate<'a>(&mut self, path: &'a [u8]) -> Result<Option<(u32, &'a [u8])>> {
+        let (parent, name) = path.split_at(path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1));
+        if let Some((_, node)) = self.last_parent.as_ref().filter(|(last, _)| last == parent)
+            && is_legal_name(name)
+            && path.len() <= MAX_PATH_BYTES
+        {
+            return Ok(Some((*node, name)));
+        }
         if parts(path).any(|part| part == b"..") {
             return Err(refused_member(path, "would leave the archive's root"));
         }
@@ -120,9 +168,6 @@ impl Builder {
         }
         let Some(name) = parts(path).next_back() else { return Ok(None) };
         let prefix = &path[..name.as_ptr() as usize - path.as_ptr() as usize];
-        if let Some((_, parent)) = self.last_parent.as_ref().filter(|(last, _)| last == prefix) {
-            return Ok(Some((*parent, name)));
-        }
         let parent = self.make_directories(path, prefix)?;
         self.last_parent = Some((prefix.to_vec(), parent));
         Ok(Some((parent, name)))
@@ -141,10 +186,10 @@ impl Builder {
                 };
                 continue;
             }
-            let key = (current, part);
-            let Some(&child) = self.links.get(&key) else {
-                current = self.push(directory(current, None))?;
-                self.links.insert(key, current);
+            let Some(child) = self.child(current, &part) else {
+                let child = self.push(directory(current, None))?;
+                self.link(current, &part, child)?;
+                current = child;
                 continue;
             };
             match &self.tree.nodes[child as usize].body {
@@ -181,30 +226,46 @@ impl Builder {
         Ok(self.tree.nodes.len() as u32 - 1)
     }
 
-    pub(super) fn intern(&mut self, text: &[u8]) -> Result<Range<u32>> {
-        let start = self.tree.text.len();
-        if start + text.len() > MAX_TEXT_BYTES {
-            return Err(Cause::Damaged.fault("the archive's names take more than 512 MiB"));
-        }
-        self.tree.text.extend_from_slice(text);
-        Ok(start as u32..self.tree.text.len() as u32)
-    }
-
-    pub fn finish(mut self) -> Result<Tree> {
-        for ((parent, name), node) in std::mem::take(&mut self.links) {
-            let (name, position) = (self.intern(&name)?, self.tree.links.len() as u32);
-            self.tree.links.push(Link { name, node });
-            let counted = if self.is_directory(node) { parent } else { node };
-            self.tree.nodes[counted as usize].link_count += 1;
-            if let Body::Directory { children, .. } = &mut self.tree.nodes[parent as usize].body {
-                *children = if children.end == 0 { position } else { children.start }..position + 1;
+    pub fn finish(self) -> Result<Tree> {
+        let (Self { mut tree, links, .. }, mut end) = (self, 0);
+        for node in &mut tree.nodes {
+            if let Body::Directory { children, .. } = &mut node.body {
+                (*children, end) = (end..end, end + children.end);
             }
         }
-        Ok(self.tree)
+        let mut placed = vec![Link::default(); links.len()];
+        for (parent, link) in links {
+            tree.count_link(parent, link.node);
+            if let Body::Directory { children, .. } = &mut tree.nodes[parent as usize].body {
+                placed[children.end as usize] = link;
+                children.end += 1;
+            }
+        }
+        for node in &tree.nodes {
+            if let Body::Directory { children, .. } = &node.body {
+                let siblings = &mut placed[children.start as usize..children.end as usize];
+                siblings.sort_unstable_by(|left, right| tree.text(&left.name).cmp(tree.text(&right.name)));
+            }
+        }
+        Ok(Tree { links: placed, ..tree })
     }
 }
 
-fn check_target(path: &[u8], length: u64) -> Result<()> {
+impl Tree {
+    /// A subdirectory counts for its parent, through its `..`.
+    pub(super) fn count_link(&mut self, parent: u32, node: u32) {
+        let is_directory = matches!(self.nodes[node as usize].body, Body::Directory { .. });
+        self.nodes[if is_directory { parent } else { node } as usize].link_count += 1;
+    }
+}
+
+pub(super) fn is_legal_name(name: &[u8]) -> bool {
+    !matches!(name, b"" | b"." | b"..")
+        && name.len() <= MAX_NAME_BYTES
+        && !name.iter().any(|byte| b"/\0".contains(byte))
+}
+
+pub(super) fn check_target(path: &[u8], length: u64) -> Result<()> {
     if length == 0 || length > MAX_PATH_BYTES as u64 {
         return Err(refused_member(path, "is a symlink whose target is empty or too long"));
     }

@@ -16,8 +16,11 @@ pub enum Codec {
 const MAX_WINDOW_LOG: u32 = 30;
 
 impl Codec {
-    pub fn detect(head: &[u8]) -> Option<Self> {
+    /// The compression around a file that starts with `head`.
+    pub fn around(head: &[u8]) -> Option<Self> {
         match head {
+            // A member's name can look like any magic.
+            _ if super::tar::has_header(head) => None,
             [0x1f, 0x8b, ..] => Some(Self::Gzip),
             [b'B', b'Z', b'h', b'1'..=b'9', ..] => Some(Self::Bzip2),
             [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Some(Self::Xz),
@@ -65,7 +68,7 @@ impl Codec {
 }
 
 /// Skips the zeros with which `tar` fills its last record. True if something follows them.
-fn skip_padding(input: &mut impl BufRead) -> io::Result<bool> {
+pub fn skip_padding(input: &mut impl BufRead) -> io::Result<bool> {
     loop {
         let buffer = input.fill_buf()?;
         let (zeros, available) = (buffer.iter().take_while(|byte| **byte == 0).count(), buffer.len());

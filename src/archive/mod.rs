@@ -1,18 +1,25 @@
 //! Archives as a member table over one or two flat files. No member name ever reaches a disk.
 //!
 //! A tar is read to its end, and a compressed one is written out once, whole, as the *pack*. Of a zip only the
-//! central directory is read; [`zip::extract`] later inflates members into their places in the pack.
+//! central directory is read, and of an indexed archive only the index's table; their *spans* are later inflated into
+//! their places in the pack.
 
 mod builder;
 mod codec;
+mod digests;
+pub mod index;
+mod inflate;
+mod span;
 mod tar;
 mod tree;
 mod unpack;
 pub mod zip;
 
 pub use builder::{Builder, Member};
-pub use tree::{Body, Data, Extent, Node, Store, Time, Tree, Zipped};
-pub use unpack::{Input, unpack};
+pub use digests::Digests;
+pub use span::{Coding, Span};
+pub use tree::{Body, Data, Extent, Node, Profile, Store, Time, Tree};
+pub use unpack::{Input, Present, unpack};
 
 use crate::error::{Cause, Fault};
 
@@ -24,6 +31,10 @@ fn damaged(reason: impl std::fmt::Display) -> Fault {
 
 fn too_many_members() -> Fault {
     Cause::Damaged.fault(format!("the archive has more than {} members", Tree::MAX_NODES))
+}
+
+fn too_large() -> Fault {
+    Cause::Damaged.fault("the archive unpacks to more than the limit of 1 TiB")
 }
 
 fn cut_off() -> Fault {

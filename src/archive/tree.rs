@@ -5,7 +5,12 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Fault, Result};
+use super::{Digests, Span};
+use crate::error::{Cause, Fault, Result};
+
+const MAX_TEXT_BYTES: usize = 1 << 29;
+/// Starts a stored table. One that starts otherwise is made again from its archive.
+const MAGIC: &[u8] = b"table 2\n";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Tree {
@@ -15,14 +20,20 @@ pub struct Tree {
     pub(super) links: Vec<Link>,
     /// Names and short link targets.
     pub(super) text: Vec<u8>,
-    /// In the order of the central directory.
-    pub zipped: Vec<Zipped>,
+    /// In the order of their places in the pack.
+    pub spans: Vec<Span>,
     pub pack_size: u64,
     /// The CRC of a pack that holds everything, so that the source's own bytes can go.
     pub whole_pack_crc: Option<u32>,
+    /// Of the source's own bytes, if it has an index.
+    pub digests: Option<Digests>,
+    pub profile: Profile,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+/// What a command read, in order.
+pub type Profile = Vec<(Store, Range<u64>)>;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Link {
     pub name: Range<u32>,
     pub node: u32,
@@ -64,8 +75,8 @@ pub enum Data {
     Flat(Store, u64),
     /// Sorted; the gaps read as zeros.
     Sparse(Store, Box<[Extent]>),
-    /// An index into [`Tree::zipped`].
-    Zipped(u32),
+    /// A large stored zip member, read from the source's own bytes. The number is that of its span.
+    InPlace(u32),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -73,18 +84,6 @@ pub struct Extent {
     pub file_offset: u64,
     pub store_offset: u64,
     pub length: u64,
-}
-
-/// All that is needed to inflate and check one zip member.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Zipped {
-    /// From its local header to the next.
-    pub raw: Range<u64>,
-    pub pack: Range<u64>,
-    pub compressed_size: u64,
-    pub method: u16,
-    pub crc32: u32,
-    pub(super) path: Range<u32>,
 }
 
 impl Time {
@@ -113,18 +112,29 @@ impl From<jiff::Timestamp> for Time {
 impl Tree {
     pub const ROOT: u32 = 0;
     pub const MAX_NODES: usize = 1 << 21;
+    pub const MAX_PROFILE_READS: usize = 1 << 18;
 
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        postcard::to_stdvec(self).map_err(Fault::other)
+        postcard::to_extend(self, MAGIC.to_vec()).map_err(Fault::other)
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let tree: Self = postcard::from_bytes(bytes).map_err(|_| Fault::other("the member table is unreadable"))?;
+        let tree = bytes.strip_prefix(MAGIC).and_then(|bytes| postcard::from_bytes::<Self>(bytes).ok());
+        let tree = tree.ok_or_else(|| Fault::other("the member table is unreadable"))?;
         // Node numbers become part of inode numbers, where a larger one would name another resource.
         if tree.nodes.len() > Self::MAX_NODES {
             return Err(Fault::other("the member table is too large"));
         }
         Ok(tree)
+    }
+
+    pub(super) fn intern(&mut self, text: &[u8]) -> Result<Range<u32>> {
+        let start = self.text.len();
+        if start + text.len() > MAX_TEXT_BYTES {
+            return Err(Cause::Damaged.fault("the archive's names take more than 512 MiB"));
+        }
+        self.text.extend_from_slice(text);
+        Ok(start as u32..self.text.len() as u32)
     }
 
     pub fn node(&self, index: u32) -> Option<&Node> {
@@ -135,8 +145,31 @@ impl Tree {
         self.text.get(range.start as usize..range.end as usize).unwrap_or_default()
     }
 
-    pub fn path_of(&self, member: &Zipped) -> String {
-        String::from_utf8_lossy(self.text(&member.path)).into_owned()
+    /// The numbers of the spans that make up `range` of the pack.
+    pub fn spans_in(&self, range: &Range<u64>) -> Range<u32> {
+        let first = self.spans.partition_point(|span| span.pack.end <= range.start);
+        let end = first + self.spans[first..].partition_point(|span| span.pack.start < range.end);
+        first as u32..end as u32
+    }
+
+    /// The path of a member that has bytes in `span`. For messages: it searches the whole table.
+    pub fn member_in(&self, span: &Span) -> String {
+        let is_in = |node: &Node| match node.body {
+            Body::File(Data::Flat(Store::Pack, at)) | Body::Symlink(Data::Flat(Store::Pack, at)) => {
+                node.size > 0 && at < span.pack.end && span.pack.start < at.saturating_add(node.size)
+            }
+            Body::File(Data::InPlace(number)) => self.spans.get(number as usize).is_some_and(|it| it.pack == span.pack),
+            _ => false,
+        };
+        let (mut node, mut parts) =
+            (self.nodes.iter().position(is_in).map_or(Self::ROOT, |node| node as u32), Vec::new());
+        while let Some(at) = self.links.iter().position(|link| link.node == node).filter(|_| parts.len() < 64) {
+            parts.insert(0, self.text(&self.links[at].name));
+            let holds =
+                |it: &Node| matches!(&it.body, Body::Directory { children, .. } if children.contains(&(at as u32)));
+            node = self.nodes.iter().position(holds).map_or(Self::ROOT, |parent| parent as u32);
+        }
+        String::from_utf8_lossy(&parts.join(&b'/')).into_owned()
     }
 
     fn links_of(&self, directory: u32) -> &[Link] {

@@ -20,14 +20,46 @@ pub trait Input: Sync {
     fn size(&self) -> u64;
     /// Waits until `range` is in the file.
     fn need(&self, range: Range<u64>) -> Result<()>;
+    /// Says that `range` will be needed, without waiting for it.
+    fn expect(&self, range: Range<u64>) -> Result<()>;
     /// Waits until the byte at `offset` is in the file, with all after it on their way. Returns where they end so far.
     fn need_from(&self, offset: u64) -> Result<u64>;
     /// Waits until the pack may grow to `size`.
     fn reserve(&self, size: u64) -> Result<()>;
 }
 
-/// With a `pattern`, a zip shows only the matching members, and itself under `name`.
-pub fn unpack(input: &impl Input, pack: &File, name: &str, pattern: Option<&str>) -> Result<Tree> {
+/// An archive that is all there, and its size.
+pub struct Present<'a>(pub &'a File, pub u64);
+
+impl Input for Present<'_> {
+    fn file(&self) -> &File {
+        self.0
+    }
+
+    fn size(&self) -> u64 {
+        self.1
+    }
+
+    fn need(&self, _: Range<u64>) -> Result<()> {
+        Ok(())
+    }
+
+    fn expect(&self, _: Range<u64>) -> Result<()> {
+        Ok(())
+    }
+
+    fn need_from(&self, _: u64) -> Result<u64> {
+        Ok(self.1)
+    }
+
+    fn reserve(&self, _: u64) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// With a `pattern`, a zip shows only the matching members, and itself under `name`. Without a `pack`, only the table
+/// is made.
+pub fn unpack(input: &impl Input, pack: Option<&File>, name: &str, pattern: Option<&str>) -> Result<Tree> {
     let mut head = vec![0; input.size().min(2 * tar::BLOCK as u64) as usize];
     input.need(0..head.len() as u64)?;
     input.file().read_exact_at(&mut head, 0)?;
@@ -35,14 +67,20 @@ pub fn unpack(input: &impl Input, pack: &File, name: &str, pattern: Option<&str>
     if tar::has_header(&head) || tar::may_be_empty(&head) && !zip::is_likely(name) {
         return tar::index(raw, Store::Raw)?.finish();
     }
-    match Codec::detect(&head) {
+    match Codec::around(&head) {
         Some(codec) => decompress(codec, raw, input, pack, name),
         None => zip::index(input, &head, name, pattern),
     }
 }
 
 /// One thread decodes while this one writes the pack and reads the headers.
-fn decompress(codec: Codec, raw: impl BufRead + Send, input: &impl Input, pack: &File, name: &str) -> Result<Tree> {
+fn decompress(
+    codec: Codec,
+    raw: impl BufRead + Send,
+    input: &impl Input,
+    pack: Option<&File>,
+    name: &str,
+) -> Result<Tree> {
     std::thread::scope(|scope| {
         let ((full, chunks), (spent, empty)) = (sync_channel(CHUNKS_IN_FLIGHT), channel());
         scope.spawn(move || {
@@ -122,7 +160,7 @@ impl<I: Input> Read for Sequential<'_, I> {
 /// The decoded stream, written to the pack as it is read.
 struct Packing<'a, I> {
     input: &'a I,
-    pack: &'a File,
+    pack: Option<&'a File>,
     writer: ChunkWriter,
     written: u64,
     crc: crc32fast::Hasher,
@@ -141,11 +179,14 @@ impl<I: Input> BufRead for Packing<'_, I> {
             self.consumed = 0;
             let end = self.written + self.chunk.len() as u64;
             if end > MAX_UNPACKED_BYTES {
-                return Err(Cause::Damaged.fault("the archive unpacks to more than the limit of 1 TiB").into());
+                return Err(super::too_large().into());
             }
             self.input.reserve(end)?;
             self.crc.update(&self.chunk);
-            self.writer.write(self.pack, &self.chunk, self.written).map_err(Fault::from)?;
+            self.pack
+                .iter()
+                .try_for_each(|pack| self.writer.write(pack, &self.chunk, self.written))
+                .map_err(Fault::from)?;
             self.written = end;
         }
         Ok(&self.chunk[self.consumed..])

@@ -11,16 +11,20 @@ use rawzip::extra_fields::ExtraFieldId;
 use rawzip::{ReaderAt, ZipFileHeaderRecord, ZipLocator};
 use regex_lite::Regex;
 
-use super::{Builder, Data, Input, MAX_UNPACKED_BYTES, Member, Store, Time, Tree, Zipped};
+use super::inflate::Inflater;
+use super::span::Slice;
+use super::{Builder, Coding, Data, Input, MAX_UNPACKED_BYTES, Member, Span, Store, Time, Tree};
 use super::{cut_off, damaged, decoding_fault, refused_member};
 use crate::error::{Cause, Fault, Result};
 
 /// The end record with the longest comment, and room for its zip64 companions.
 pub const TAIL_BYTES: u64 = 66 << 10;
-const LOCAL_HEADER_BYTES: usize = 30;
+pub const LOCAL_HEADER_BYTES: usize = 30;
 const BUFFER_BYTES: u64 = 256 << 10;
-const STORED: u16 = 0;
-const DEFLATE: u16 = 8;
+/// A stored member of this size is read where it lies, without waiting for the rest of it.
+const IN_PLACE_BYTES: u64 = 32 << 20;
+pub(super) const STORED: u16 = 0;
+pub(super) const DEFLATE: u16 = 8;
 const DEFLATE64: u16 = 9;
 const BZIP2: u16 = 12;
 const ZSTD: u16 = 93;
@@ -57,14 +61,16 @@ pub(super) fn index(input: &impl Input, head: &[u8], name: &str, pattern: Option
         return Err(super::too_many_members());
     }
     let directory_offset = archive.directory_offset();
-    input.need(directory_offset.min(size)..size)?;
+    input.expect(directory_offset.min(size)..size)?;
 
     let wanted = pattern.map(|pattern| Regex::new(&format!("^(?s:{pattern})$"))).transpose().map_err(Fault::other)?;
     let (mut builder, zone, mut starts) = (Builder::default(), TimeZone::system(), vec![directory_offset]);
+    builder.expect(archive.entries_hint().min((size - directory_offset.min(size)) / 46) as usize);
     let mut records = archive.entries(&mut buffer);
     while let Some(record) = records.next_entry().map_err(|error| fetch_fault(error).unwrap_or_else(damaged))? {
         starts.push(record.local_header_offset());
-        let path = path_of(&record);
+        let raw_path = record.file_path();
+        let path = path_of(&record, raw_path.as_bytes());
         if wanted.as_ref().is_none_or(|wanted| wanted.is_match(&path)) {
             add(&mut builder, &record, path.as_bytes(), mtime_of(&record, &zone))?;
         }
@@ -79,7 +85,7 @@ pub(super) fn index(input: &impl Input, head: &[u8], name: &str, pattern: Option
     }
     let mut tree = builder.finish()?;
     starts.sort_unstable();
-    for member in &mut tree.zipped {
+    for member in &mut tree.spans {
         let next = starts.get(starts.partition_point(|start| *start <= member.raw.start));
         member.raw.end =
             next.copied().filter(|end| *end <= size).ok_or_else(|| damaged("a member lies past its end"))?;
@@ -102,22 +108,25 @@ fn add(builder: &mut Builder, record: &ZipFileHeaderRecord<'_>, path: &[u8], mti
     if size == 0 && record.crc32() != 0 {
         return Err(refused_member(path, "is empty but has the checksum of some content"));
     }
-    let pack = builder.tree.pack_size..builder.tree.pack_size.saturating_add(size);
+    let (compressed_size, is_link) = (record.compressed_size_hint(), record.mode().is_symlink() && size > 0);
+    let tree = &mut builder.tree;
+    let (coding, data, length) = match method {
+        STORED if size >= IN_PLACE_BYTES && size == compressed_size => {
+            (Coding::InPlace { size }, Data::InPlace(tree.spans.len() as u32), 1)
+        }
+        _ => (Coding::Member { compressed_size, method }, Data::Flat(Store::Pack, tree.pack_size), size),
+    };
+    let pack = tree.pack_size..tree.pack_size.saturating_add(length);
     if pack.end > MAX_UNPACKED_BYTES {
-        return Err(Cause::Damaged.fault("the archive unpacks to more than the limit of 1 TiB"));
+        return Err(super::too_large());
     }
-    builder.tree.pack_size = pack.end;
-    let data = Data::Zipped(builder.tree.zipped.len() as u32);
-    let member = Zipped {
+    tree.pack_size = pack.end;
+    tree.spans.extend((size > 0).then(|| Span {
         raw: record.local_header_offset()..0,
         pack,
-        compressed_size: record.compressed_size_hint(),
-        method,
         crc32: record.crc32(),
-        path: builder.intern(path)?,
-    };
-    builder.tree.zipped.push(member);
-    let is_link = record.mode().is_symlink() && size > 0;
+        coding,
+    }));
     builder.add(path, mtime, if is_link { Member::ZippedSymlink { size, data } } else { Member::File { size, data } })
 }
 
@@ -134,6 +143,11 @@ fn not_a_zip(head: &[u8]) -> Fault {
     if head.starts_with(b"PK\x03\x04") {
         return cut_off();
     }
+    if head.starts_with(super::index::MAGIC) {
+        return Cause::Damaged
+            .fault("it is an index, and not the archive itself")
+            .hint("The name of an index must end in `.sidefs`");
+    }
     let start = String::from_utf8_lossy(&head[..head.len().min(16)]);
     let found = if head.is_empty() { "it is empty".to_owned() } else { format!("it starts with {start:?}") };
     Cause::Damaged
@@ -146,9 +160,7 @@ fn extra_field<'a>(record: &'a ZipFileHeaderRecord<'_>, wanted: ExtraFieldId) ->
 }
 
 /// The Unicode path field if it belongs to this name, else UTF-8 if the name is valid as such, else CP437.
-fn path_of(record: &ZipFileHeaderRecord<'_>) -> String {
-    let raw = record.file_path();
-    let raw = raw.as_bytes();
+fn path_of<'a>(record: &'a ZipFileHeaderRecord<'_>, raw: &'a [u8]) -> Cow<'a, str> {
     let unicode = extra_field(record, ExtraFieldId::INFO_ZIP_UNICODE_PATH).and_then(|field| {
         let ([1, crc @ ..], name) = field.split_first_chunk::<5>()? else { return None };
         (u32::from_le_bytes(*crc) == crc32fast::hash(raw) && !name.is_empty()).then_some(name)
@@ -159,7 +171,7 @@ fn path_of(record: &ZipFileHeaderRecord<'_>) -> String {
     };
     // Some Windows programs separate with backslashes, which `unzip` accepts from them alone.
     let from_dos = record.version_made_by().as_u16() >> 8 == 0;
-    if from_dos && !path.contains('/') { path.replace('\\', "/") } else { path.into_owned() }
+    if from_dos && !path.contains('/') { path.replace('\\', "/").into() } else { path }
 }
 
 /// As `unzip` reads it: a Unix time from an extra field, else the DOS time in the local zone.
@@ -179,64 +191,35 @@ fn mtime_of(record: &ZipFileHeaderRecord<'_>, zone: &TimeZone) -> Option<Time> {
     zone.to_timestamp(date.to_datetime(time)).ok().map(Time::from)
 }
 
-/// Inflates one member from `raw` to its place in `pack`, and checks its size and CRC.
-pub fn extract(raw: &File, pack: &File, member: &Zipped) -> Result<()> {
-    let length = member.raw.end.saturating_sub(member.raw.start);
-    let slice = Slice { file: raw, range: member.raw.clone() };
-    let mut input = BufReader::with_capacity(length.min(BUFFER_BYTES) as usize, slice);
-    skip_local_header(&mut input)?;
-    let input = input.take(member.compressed_size);
-    let mut decoder: Box<dyn Read> = match member.method {
-        DEFLATE => Box::new(sirocco::inflate::Reader::new(sirocco::Format::Deflate, input)),
-        DEFLATE64 => Box::new(deflate64::Deflate64Decoder::with_buffer(input)),
-        BZIP2 => Box::new(bzip2::bufread::BzDecoder::new(input)),
-        ZSTD => Box::new(zstd::Decoder::with_buffer(input)?),
-        XZ => Box::new(liblzma::bufread::XzDecoder::new(input)),
-        _ => Box::new(input),
-    };
-    let size = member.pack.end.saturating_sub(member.pack.start);
-    let mut buffer = vec![0; (size + 1).min(BUFFER_BYTES) as usize];
-    let (mut crc, mut written) = (crc32fast::Hasher::new(), 0);
-    loop {
-        let read = decoder.read(&mut buffer).map_err(decoding_fault)?;
-        if read == 0 || written + read as u64 > size {
-            if read > 0 || written < size {
-                return Err(damaged(format!("the member does not have its stated size of {size} bytes")));
-            }
-            break;
-        }
-        crc.update(&buffer[..read]);
-        pack.write_all_at(&buffer[..read], member.pack.start + written)?;
-        written += read as u64;
-    }
-    match crc.finalize() {
-        actual if actual == member.crc32 => Ok(()),
-        actual => Err(damaged(format!("expected CRC {:08x}, found {actual:08x}", member.crc32))),
-    }
-}
-
 /// Sizes come from the central directory; the local header only says how long it is itself.
-fn skip_local_header(input: &mut impl BufRead) -> Result<()> {
-    let mut header = [0; LOCAL_HEADER_BYTES];
-    input.read_exact(&mut header).map_err(decoding_fault)?;
-    let [b'P', b'K', 3, 4, .., name_low, name_high, extra_low, extra_high] = header else {
+pub fn local_header_length(start: &[u8]) -> Result<u64> {
+    let Some(&[b'P', b'K', 3, 4, .., name_low, name_high, extra_low, extra_high]) = start.get(..LOCAL_HEADER_BYTES)
+    else {
         return Err(damaged("the member has no local header"));
     };
     let lengths = [[name_low, name_high], [extra_low, extra_high]].map(u16::from_le_bytes).map(u64::from);
-    io::copy(&mut input.take(lengths.iter().sum()), &mut io::sink()).map_err(decoding_fault)?;
-    Ok(())
+    Ok(LOCAL_HEADER_BYTES as u64 + lengths.iter().sum::<u64>())
 }
 
-struct Slice<'a> {
-    file: &'a File,
-    range: Range<u64>,
+/// Where the compressed bytes lie of the member whose local header starts `member`.
+pub(super) fn data_range(raw: &File, member: &Range<u64>, compressed_size: u64) -> Result<Range<u64>> {
+    let mut header = [0; LOCAL_HEADER_BYTES];
+    Slice::new(raw, member.clone()).read_exact(&mut header).map_err(decoding_fault)?;
+    let start = member.start + local_header_length(&header)?;
+    Ok(start..member.end.min(start.saturating_add(compressed_size)))
 }
 
-impl Read for Slice<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.range.end.saturating_sub(self.range.start).min(buffer.len() as u64) as usize;
-        FileExt::read_exact_at(self.file, &mut buffer[..length], self.range.start).map_err(Fault::from)?;
-        self.range.start += length as u64;
-        Ok(length)
-    }
+pub(super) fn decoder<'a>(method: u16, input: impl BufRead + 'a, size: u64) -> Result<Box<dyn BufRead + 'a>> {
+    Ok(match method {
+        DEFLATE => Box::new(Inflater::new(input, size)),
+        DEFLATE64 => Box::new(buffered(deflate64::Deflate64Decoder::with_buffer(input))),
+        BZIP2 => Box::new(buffered(bzip2::bufread::BzDecoder::new(input))),
+        ZSTD => Box::new(buffered(zstd::Decoder::with_buffer(input)?)),
+        XZ => Box::new(buffered(liblzma::bufread::XzDecoder::new(input))),
+        _ => Box::new(input),
+    })
+}
+
+fn buffered<R: Read>(decoder: R) -> BufReader<R> {
+    BufReader::with_capacity(BUFFER_BYTES as usize, decoder)
 }

@@ -107,7 +107,8 @@ impl Cache {
         resources.retain(|resource| !resource.is_whole());
         for disk in &self.disks {
             let here = |resource: &&Arc<Resource>| resource.account.disk().shares_space_with(disk);
-            let missing = |resource: &Arc<Resource>| resource.record.size.saturating_sub(resource.fetched_bytes());
+            let missing =
+                |resource: &Arc<Resource>| resource.record.total_size().saturating_sub(resource.fetched_bytes());
             let needed = resources.iter().copied().filter(here).map(missing).fold(0, u64::saturating_add);
             // Others' reservations may be for these very resources.
             let room = disk.headroom() + i128::from(disk.reserved());

@@ -1,16 +1,20 @@
 //! The node-wide cache: which resources exist, who holds them, and which go when room is needed.
 
 mod account;
+mod check;
+mod create;
 mod disk;
 mod eviction;
 mod failures;
 mod index;
+mod indexed;
 mod inspect;
 mod metrics;
 mod progress;
 mod record;
 mod resolve;
 mod resource;
+mod wildcard;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};

@@ -66,7 +66,7 @@ impl Drop for OpenRead<'_> {
 
 impl Resource {
     pub fn progress(&self, name: String) -> Progress {
-        Progress { name, fetched_bytes: self.fetched_bytes(), size: Some(self.record.size) }
+        Progress { name, fetched_bytes: self.fetched_bytes(), size: Some(self.record.total_size()) }
     }
 
     /// Whether it is being fetched or unpacked.

@@ -8,11 +8,13 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::Disk;
+use crate::archive::index::Header;
 use crate::error::{Fault, Result};
 use crate::resource::{Kind, Namespace, Version, source_name};
 
-const EXTENSIONS: [&str; 10] =
-    ["json", "failures", "users", "list", "raw", "raw.log", "pack", "pack.log", "table", "table.log"];
+/// Each of these has a log beside it.
+const CONTENT: [&str; 4] = ["raw", "index", "pack", "table"];
+const DESCRIPTIONS: [&str; 4] = ["json", "failures", "users", "list"];
 
 /// Never changes. The file's modification time is the resource's last release.
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,6 +44,18 @@ pub struct Record {
     /// Why the node's own user could not read it, where the requester saw nothing private about it.
     pub unproven_because: Option<String>,
     pub created: Timestamp,
+    /// Present if the source is an index.
+    pub archive: Option<Box<IndexedArchive>>,
+}
+
+/// The archive that an index describes.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct IndexedArchive {
+    pub header: Header,
+    pub url: Url,
+    pub version: Version,
+    pub ranges: bool,
+    pub validated: bool,
 }
 
 pub struct Stored {
@@ -54,6 +68,11 @@ impl Record {
     /// Whether it is served as a tree, under `archives/`.
     pub fn is_tree(&self) -> bool {
         self.directory || self.kind != Kind::File
+    }
+
+    /// All that there is to fetch.
+    pub fn total_size(&self) -> u64 {
+        self.size.saturating_add(self.archive.as_ref().map_or(0, |archive| archive.header.archive_size))
     }
 
     pub fn name(&self) -> String {
@@ -101,16 +120,17 @@ pub fn load_all(disk: &Disk) -> Result<Vec<Stored>> {
 
 /// Content counts towards the target size. Records and logs are bounded by the number of resources instead.
 fn counted_bytes(extension: &str, metadata: &std::fs::Metadata) -> u64 {
-    if matches!(extension, "raw" | "pack" | "table") { metadata.blocks() * 512 } else { 0 }
+    if CONTENT.contains(&extension) { metadata.blocks() * 512 } else { 0 }
 }
 
 pub fn measure(disk: &Disk, id: &str) -> u64 {
     let bytes = |extension| Some(counted_bytes(extension, &disk.resource_file(id, extension).metadata().ok()?));
-    ["raw", "pack", "table"].into_iter().filter_map(bytes).sum()
+    CONTENT.into_iter().filter_map(bytes).sum()
 }
 
 pub fn remove_files(disk: &Disk, id: &str) {
-    for extension in EXTENSIONS {
-        let _ = std::fs::remove_file(disk.resource_file(id, extension));
+    let content = CONTENT.into_iter().flat_map(|extension| [extension.to_owned(), format!("{extension}.log")]);
+    for extension in DESCRIPTIONS.map(str::to_owned).into_iter().chain(content) {
+        let _ = std::fs::remove_file(disk.resource_file(id, &extension));
     }
 }

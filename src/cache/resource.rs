@@ -14,10 +14,11 @@ use super::account::Account;
 use super::failures::{Attempt, Failures};
 use super::metrics::Stage;
 use super::progress::OpenReads;
+use super::record::IndexedArchive;
 use super::{Cache, Disk, Record};
-use crate::archive::{Body, Tree};
+use crate::archive::{Body, Profile, Tree};
 use crate::error::{Cause, Fault, Result};
-use crate::fetch::{Blob, Extents, Listing, Origin, Sponsor, Unpacked};
+use crate::fetch::{Blob, Extents, Index, Listing, Origin, Sponsor, Unpacked};
 use crate::resource::Kind;
 use crate::source::Listed;
 
@@ -62,7 +63,16 @@ impl Content {
     fn files(&self) -> Vec<&Extents> {
         match self {
             Self::Plain(blob) => vec![&blob.extents],
-            Self::Tree(unpacked) => vec![&unpacked.blob.extents, &unpacked.pack, &unpacked.table],
+            Self::Tree(unpacked) => {
+                unpacked.blobs().map(|blob| &blob.extents).chain([&unpacked.pack, &unpacked.table]).collect()
+            }
+        }
+    }
+
+    fn blobs(&self) -> Vec<&Arc<Blob>> {
+        match self {
+            Self::Plain(blob) => vec![blob],
+            Self::Tree(unpacked) => unpacked.blobs().collect(),
         }
     }
 
@@ -102,12 +112,18 @@ impl Resource {
         let listing = self.record.directory.then(|| read_listing(disk, &id)).transpose()?.map(Listing::new);
         let origin = Origin { url, version, size, ranges, validated, sha256, listing };
         let file = |extension| Extents::load(disk.resource_file(&id, extension), disk.epoch);
-        let blob = Blob::new(origin, file("raw"), cache.fetcher.clone(), self.account.clone());
-        if !self.record.is_tree() {
-            return Ok(Content::Plain(blob));
-        }
+        let blob = |origin, extension| Blob::new(origin, file(extension), cache.fetcher.clone(), self.account.clone());
+        let (blob, index) = match self.record.archive.as_deref().cloned() {
+            None if !self.record.is_tree() => return Ok(Content::Plain(blob(origin, "raw"))),
+            None => (blob(origin, "raw"), None),
+            Some(IndexedArchive { header, url, version, ranges, validated }) => {
+                let archive =
+                    Origin { url, version, size: header.archive_size, ranges, validated, sha256: None, listing: None };
+                (blob(archive, "raw"), Some(Index::new(blob(origin, "index"), header)))
+            }
+        };
         let pattern = (self.record.kind == Kind::Pattern).then(|| self.record.pattern.clone().unwrap_or(".*".into()));
-        Ok(Content::Tree(Unpacked::new(blob, file("pack"), file("table"), self.record.name(), pattern)))
+        Ok(Content::Tree(Unpacked::new(blob, index, ["pack", "table"].map(file), self.record.name(), pattern)))
     }
 
     /// Runs `step`, and once more on another disk if this one turns out to have failed.
@@ -178,6 +194,11 @@ impl Resource {
         self.serve(Attempt::Read { node, range: range.clone() }, read).await
     }
 
+    /// What was read of an archive since the last call, or `None` if this is the first.
+    pub fn record_reads(&self) -> Result<Option<Profile>> {
+        Ok(self.content()?.unpacked()?.record_reads())
+    }
+
     /// Starts fetching in the background.
     pub fn touch(&self) {
         match self.content() {
@@ -217,15 +238,22 @@ impl Resource {
 
     pub fn fetched_bytes(&self) -> u64 {
         match self.content() {
-            Ok(_) if self.is_whole() => self.record.size,
-            content => content.map_or(0, |content| content.blob().extents.written_bytes()),
+            Ok(_) if self.is_whole() => self.record.total_size(),
+            content => {
+                content.map_or(0, |content| content.blobs().iter().map(|blob| blob.extents.written_bytes()).sum())
+            }
         }
     }
 
     /// The size of the source, or of each file in it if it is a directory.
     pub fn file_sizes(&self) -> Result<Vec<u64>> {
         let content = self.content()?;
-        Ok(content.blob().origin.listing.as_ref().map_or(vec![self.record.size], |list| list.file_sizes().collect()))
+        Ok(content
+            .blob()
+            .origin
+            .listing
+            .as_ref()
+            .map_or(vec![self.record.total_size()], |list| list.file_sizes().collect()))
     }
 
     /// What stands in the way of fetching it now.
@@ -296,7 +324,7 @@ impl Resource {
             unpacked.shed_if_unused();
         }
         if self.account.is_held() && !self.is_whole() {
-            content.blob().resume();
+            content.blobs().into_iter().for_each(Blob::resume);
         }
     }
 
@@ -319,7 +347,7 @@ impl Resource {
         let bytes_before = self.account.bytes();
         let content = self.content()?;
         let results = content.files().into_iter().map(Extents::verify).collect::<Result<Vec<bool>>>()?;
-        self.account.unreserve(0);
+        self.account.recount();
         let vanished = bytes_before > 0 && self.account.bytes() == 0;
         Ok(!vanished && results.into_iter().all(|intact| intact))
     }
@@ -332,13 +360,13 @@ impl Resource {
         }
         let listing = content.as_ref().and_then(|content| content.blob().origin.listing.as_ref());
         let items = listing.map(|listing| listing.items().cloned().collect::<Vec<_>>());
-        let moved = cache.on_some_disk(self.record.size, |disk| {
+        let moved = cache.on_some_disk(self.record.total_size(), |disk| {
             items.iter().try_for_each(|items| write_listing(disk, &self.record.id, items))?;
             self.record.write(disk)?;
             Ok((self.load(disk)?, disk.clone()))
         });
         let Ok((fresh, disk)) = moved else { return false };
-        fresh.blob().mark_once_whole();
+        fresh.blobs().iter().for_each(|blob| blob.mark_once_whole());
         content.replace(fresh).iter().flat_map(Content::files).for_each(Extents::close);
         self.account.move_to(disk);
         true

@@ -100,6 +100,8 @@ pub enum Command {
     /// Inspect and clean the cache
     #[command(subcommand)]
     Cache(CacheCommand),
+    /// Write an index, through which a tar, tar.gz or zip is read lazily and checked
+    Index(IndexArguments),
     #[command(hide = true)]
     Internal { role: Role },
 }
@@ -203,6 +205,24 @@ pub struct RunArguments {
     pub owner: Owner,
     #[command(flatten)]
     pub leftovers: Leftovers,
+}
+
+#[derive(Args)]
+pub struct IndexArguments {
+    /// A local file, which is left as it is
+    pub archive: PathBuf,
+    /// Where to write it; the name must end in .sidefs [default: ARCHIVE.sidefs]
+    #[arg(long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Also run the command and record what it reads, so that a cold node fetches that first
+    #[arg(long, requires = "command")]
+    pub profile: bool,
+    /// The name under which the command finds the archive [default: the index's file name]
+    #[arg(long, requires = "profile")]
+    pub name: Option<String>,
+    /// The command to profile, and its arguments
+    #[arg(last = true, requires = "profile")]
+    pub command: Vec<OsString>,
 }
 
 #[derive(Args)]

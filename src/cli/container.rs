@@ -7,8 +7,8 @@ use std::path::Path;
 use super::arguments::{self, Owner, Resources};
 use super::{links, output, progress, terminal};
 use crate::container::environment::{self, Environment};
-use crate::container::{ContainerView, Ending, Leftovers};
-use crate::control::{Answer, Client, Request};
+use crate::container::{ContainerView, Ending, Job, Leftovers};
+use crate::control::{self, Answer, Client, Request};
 use crate::error::{Cause, During, Result};
 use crate::text;
 
@@ -43,7 +43,16 @@ pub fn create(
     link_into: Option<&Path>,
     watch: bool,
 ) -> Result<ContainerView> {
-    let (job, owner) = resources.job(owner)?;
+    create_for(client, id, resources.job(owner)?, link_into, watch)
+}
+
+pub fn create_for(
+    client: &Client,
+    id: Option<String>,
+    (job, owner): (Job, control::Owner),
+    link_into: Option<&Path>,
+    watch: bool,
+) -> Result<ContainerView> {
     let link_into = link_into.map(|directory| links::plan(directory, &job, None)).transpose()?;
     let id = id.map_or_else(text::random_id::<5>, Ok)?;
     let token = text::random_id::<8>()?;

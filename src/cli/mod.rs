@@ -3,10 +3,12 @@
 mod arguments;
 mod container;
 mod doctor;
+mod index;
 mod links;
 mod manuals;
 mod node;
 mod output;
+mod profile;
 mod progress;
 mod reload;
 mod report;
@@ -83,6 +85,7 @@ fn dispatch(Arguments { mount, command }: Arguments) -> Result<ExitCode> {
             CacheCommand::Clean => report::evict(&client()?, &Request::Clean),
             CacheCommand::Verify => report::verify(&client()?),
         },
+        Command::Index(arguments) => index::write(client, arguments),
         Command::Internal { role } => {
             let _ = rustix::thread::set_name(c"sidefs");
             match role {

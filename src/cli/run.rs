@@ -99,7 +99,7 @@ fn other_account(user: Option<&str>) -> Result<Option<Account>> {
     Ok(account)
 }
 
-fn task_command(container: &ContainerView, words: &[OsString]) -> Command {
+pub fn task_command(container: &ContainerView, words: &[OsString]) -> Command {
     // As in Hadoop Streaming, a shipped program comes before one on the `PATH`.
     let shipped = container.entries.iter().any(|entry| *entry.name == *words[0] && entry.path.is_file());
     let mut command = Command::new(if shipped { Path::new(".").join(&words[0]) } else { PathBuf::from(&words[0]) });
@@ -113,7 +113,7 @@ fn task_command(container: &ContainerView, words: &[OsString]) -> Command {
 }
 
 /// With `adopt`, the node learns of the task before it starts, so killing us at any moment cannot release its files.
-fn execute(
+pub fn execute(
     mut task: Command,
     adopt: Option<(Client, String)>,
     account: Option<Account>,
@@ -165,7 +165,7 @@ fn relay_signals(signals: &SignalFd, task: Pid, mut meter: Option<Meter>) -> io:
     }
 }
 
-fn finish(client: &Client, id: &str, discard: bool, directory: &Path) -> (Vec<Problem>, Result<()>) {
+pub fn finish(client: &Client, id: &str, discard: bool, directory: &Path) -> (Vec<Problem>, Result<()>) {
     let leftovers = if discard { Leftovers::Discard } else { Leftovers::Keep };
     match container::end(client, id, leftovers) {
         Ok(Some(answer)) => {

@@ -6,12 +6,15 @@ use std::path::{Path, PathBuf};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use url::Url;
 
+use crate::archive::index::Header;
 use crate::container::Job;
 use crate::control::{Client, Owner, Request};
 use crate::error::{Cause, During, Fault, Result};
 use crate::fetch::retrying;
 use crate::resource::hadoop::Properties;
-use crate::resource::{Declaration, Pin, Uri, Visibility, check_digest, child_url, encode_name, source_name};
+use crate::resource::{
+    Declaration, Pin, Uri, Visibility, check_digest, child_url, encode_name, sibling_url, source_name,
+};
 use crate::source::{Policy, Settings, Sources};
 use crate::{text, users};
 
@@ -40,6 +43,9 @@ pub fn stage(client: &Client, mut job: Job, owner: &Owner, directory: &str, chec
         for local in client.ask::<Vec<Declaration>>(&request)? {
             let (url, digest) =
                 plan(&local.uri, &directory.url, &mut uploads).during(|| format!("Cannot stage `{}`", local.uri))?;
+            if local.names_an_index() && digest.is_some() {
+                uploads.push(archive_of(&local.uri, &url).during(|| format!("Cannot stage `{}`", local.uri))?);
+            }
             if let Some((expected, actual)) = local.pin.sha256.as_ref().zip(digest.as_ref()) {
                 check_digest(expected, actual).during(|| format!("Cannot stage `{}`", local.uri))?;
             }
@@ -92,6 +98,17 @@ fn plan(source: &Uri, directory: &Url, uploads: &mut Vec<Upload>) -> Result<(Url
         uploads.push(Upload { local, digest, target: child_url(directory, &format!("{place}{relative}")) });
     }
     Ok((child_url(directory, &place), own_digest))
+}
+
+/// The upload that puts an index's archive beside its `copy`.
+fn archive_of(index: &Uri, copy: &Url) -> Result<Upload> {
+    let path = index.local_path().ok_or_else(|| Fault::other("it is not a local path"))?;
+    let header = Header::of(&fs_err::File::open(path)?.into_file())?;
+    let paths = header.archive_paths();
+    let local =
+        paths.iter().filter_map(|path| sibling_url(&index.url, path).to_file_path().ok()).find(|it| it.exists());
+    let (local, name) = local.zip(paths.last()).ok_or_else(|| Fault::other("its archive is missing"))?;
+    Ok(Upload { digest: text::sha256(fs_err::File::open(&local)?)?, local, target: sibling_url(copy, name) })
 }
 
 impl Upload {

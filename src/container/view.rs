@@ -6,8 +6,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Container, Containers, Entry, LinkInto, State};
+use crate::archive::Profile;
 use crate::cache::{self, Progress, Resource};
-use crate::error::{Cause, Fault};
+use crate::error::{Cause, Fault, Result};
 use crate::resource::{Kind, Visibility, redacted};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -106,7 +107,7 @@ impl Containers {
             kind: entry.kind,
             visibility: record.map_or(Visibility::Private, |record| record.namespace.visibility()),
             mtime_ms: record.and_then(|record| record.version.mtime_ms()),
-            size: record.map_or(0, |record| record.size),
+            size: record.map_or(0, |record| record.total_size()),
             etag: record.and_then(|record| record.version.etag.clone()),
             sha256: record.and_then(|record| record.sha256.clone()),
             state: resource.map_or(cache::State::Failed, Resource::state),
@@ -128,6 +129,13 @@ impl Containers {
             Some(resource.progress(entry.name.clone()))
         };
         container.state.lock().record.entries.iter().filter_map(progress).collect()
+    }
+
+    /// Only for an application's own archive: what others read of a shared one is not the caller's to see.
+    pub fn record_reads(&self, container: &Container) -> Result<Option<Profile>> {
+        let first = container.state.lock().record.entries.first().and_then(|entry| self.cache.by_id(&entry.resource));
+        let own = first.filter(|resource| resource.record.namespace.visibility() == Visibility::Application);
+        own.ok_or_else(|| Fault::other("Only an application's own archive can be profiled"))?.record_reads()
     }
 
     pub fn summary(&self, container: &Container) -> Summary {

@@ -103,6 +103,10 @@ pub enum Request {
         resource: String,
         path: PathBuf,
     },
+    /// `Option<Profile>`: what was read of the container's first entry since the last such request, if there was one.
+    RecordReads {
+        id: String,
+    },
     /// `String`
     Metrics,
     /// `Status`

@@ -47,7 +47,7 @@ impl Service {
             user,
             app,
             mtime_ms: record.version.mtime_ms(),
-            size: record.size,
+            size: record.total_size(),
             sha256: record.sha256.clone(),
             state: resource.state(),
             fetched_bytes: resource.fetched_bytes(),

@@ -238,6 +238,7 @@ impl Service {
                 plain(containers.locate(&path, name.as_deref(), live, (caller.uid, caller.is_administrator)))
             }
             Request::Inspect { resource, path } => plain(self.inspect(&resource, &path, caller)?),
+            Request::RecordReads { id } => plain(containers.record_reads(&*self.container(&id, caller)?)?),
             Request::Metrics => plain(self.metrics()?),
             Request::Status => plain(self.status(caller)),
             Request::Resources => plain(self.views(self.cache.resources().iter().filter(|it| caller.may_see(it)))),

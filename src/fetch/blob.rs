@@ -166,14 +166,24 @@ impl Blob {
         end.ok_or_else(super::extents::replaced)
     }
 
-    /// For a reader that is likely to want what lies on either side next.
-    pub async fn want_with_surroundings(self: &Arc<Self>, range: Range<u64>) -> Result<()> {
-        let around = async {
-            if !self.is_whole() && self.sponsor.wants_all() {
-                self.advance(|state| state.schedule.note_spot(&range));
-            }
-        };
-        tokio::join!(biased; self.want(range.clone(), Level::Written), around).0
+    /// A reader is likely to want what lies on either side of `range` next.
+    pub fn note_spot(self: &Arc<Self>, range: &Range<u64>) {
+        if !self.is_whole() && self.sponsor.wants_all() {
+            self.advance(|state| state.schedule.note_spot(range));
+        }
+    }
+
+    /// A reader is likely to go on after `range`.
+    pub fn note_read(self: &Arc<Self>, range: &Range<u64>) {
+        if !self.is_whole() {
+            self.advance(|state| state.schedule.note_read(range));
+            self.touch();
+        }
+    }
+
+    /// Readers are likely to want these ranges, in this order.
+    pub fn set_plan(self: &Arc<Self>, ranges: Vec<Range<u64>>) {
+        self.advance(|state| state.schedule.set_plan(ranges));
     }
 
     pub async fn finish(self: &Arc<Self>) -> Result<()> {
@@ -206,12 +216,14 @@ impl Blob {
         if range.is_empty() {
             return Ok(Vec::new());
         }
-        if !self.is_whole() {
-            self.advance(|state| state.schedule.note_read(&range));
-            self.touch();
-        }
+        self.note_read(&range);
+        self.read_aside(range).await
+    }
+
+    /// A read that says nothing of what will be read next.
+    pub async fn read_aside(self: &Arc<Self>, range: Range<u64>) -> Result<Vec<u8>> {
         loop {
-            if let Some(bytes) = self.extents.read(&range)? {
+            if let Some(bytes) = self.extents.read(&range, Level::Proven)? {
                 return Ok(bytes);
             }
             self.want(range.clone(), Level::Proven).await?;

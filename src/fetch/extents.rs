@@ -23,7 +23,7 @@ pub enum Level {
 }
 
 /// Changes whenever the file is replaced, so that news about the old one is ignored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Generation(u64);
 
 pub struct Extents {
@@ -238,9 +238,9 @@ impl Extents {
         if state.covers(range, level) { self.open_intact(&mut state, false) } else { Ok(None) }
     }
 
-    /// `None` unless `range` is proven.
-    pub fn read(&self, range: &Range<u64>) -> Result<Option<Vec<u8>>> {
-        let Some(file) = self.open_to_read(range, Level::Proven)? else { return Ok(None) };
+    /// `None` unless `range` is there.
+    pub fn read(&self, range: &Range<u64>, level: Level) -> Result<Option<Vec<u8>>> {
+        let Some(file) = self.open_to_read(range, level)? else { return Ok(None) };
         let mut bytes = vec![0; (range.end - range.start) as usize];
         match file.read_exact_at(&mut bytes, range.start) {
             Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => Ok(None),
@@ -250,7 +250,7 @@ impl Extents {
 
     pub fn read_whole(&self) -> Result<Option<Vec<u8>>> {
         let size = self.state.lock().size;
-        size.map_or(Ok(None), |size| self.read(&(0..size)))
+        size.map_or(Ok(None), |size| self.read(&(0..size), Level::Proven))
     }
 
     pub fn clear(&self) {

@@ -1,15 +1,17 @@
 //! Getting a resource's bytes onto the cache's disk, in the order its readers need them.
 //!
 //! Bytes are *written* when a worker has put them in the cache file, and *proven* once the source has afterwards
-//! been seen to still be the pinned version. Readers get only proven bytes, or zip members whose CRC has passed.
+//! been seen to still be the pinned version. Readers get only proven bytes, or those whose CRC or digest has passed.
 
 mod blob;
 mod directory;
 mod extents;
+mod index;
 mod journal;
-mod members;
+mod profile;
 mod retry;
 mod schedule;
+mod spans;
 mod transfer;
 mod unpacked;
 
@@ -23,6 +25,7 @@ use url::Url;
 pub use blob::{Blob, Origin};
 pub use directory::Listing;
 pub use extents::{Extents, Level};
+pub use index::Index;
 pub use journal::Epoch;
 pub use retry::retrying;
 pub use unpacked::Unpacked;
@@ -58,9 +61,11 @@ impl Fetcher {
     /// Runs a job that contacts its source and writes nothing.
     pub async fn ask_source(&self, access: &Access, job: Job) -> Result<Outcome> {
         let _connection = match &job {
-            Job::Probe { url } | Job::Children { url } | Job::Confirm { url, .. } | Job::Checksum { url, .. } => {
-                self.connection(url).await
-            }
+            Job::Probe { url }
+            | Job::Children { url }
+            | Job::Confirm { url, .. }
+            | Job::Checksum { url, .. }
+            | Job::IndexHeader { url, .. } => self.connection(url).await,
             _ => None,
         };
         self.workers.run(access, job, Vec::new()).await
@@ -90,6 +95,10 @@ pub trait Sponsor: Send + Sync {
     async fn reserve(&self, bytes: u64) -> Result<()>;
     /// Gives back reserved room, and counts what the resource's files take instead.
     fn unreserve(&self, bytes: u64);
+    /// Counts what the resource's files take now.
+    fn recount(&self) {
+        self.unreserve(0);
+    }
     fn measure(&self, _measurement: Measurement) {}
 }
 

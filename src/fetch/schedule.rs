@@ -1,5 +1,6 @@
 //! Which bytes to fetch next. No I/O happens here.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use rangemap::RangeSet;
@@ -17,7 +18,11 @@ const MAX_URGENT: u64 = 64 << 20;
 const SPOT_RADIUS: u64 = 3 << 20;
 const SPOT_LANES: usize = 12;
 const FILL_LANES: usize = 6;
+const PLAN_LANES: usize = 12;
 const MAX_LANES: usize = 16;
+/// Planned ranges this close come in one request, up to the length of a piece.
+const PLAN_GAP: u64 = 128 << 10;
+const PLAN_PIECE: u64 = 1 << 20;
 
 pub struct Schedule {
     size: u64,
@@ -33,6 +38,8 @@ pub struct Schedule {
     ahead: Range<u64>,
     /// Around the latest scattered read.
     spot: Range<u64>,
+    /// What readers are expected to want, in order.
+    plan: VecDeque<Range<u64>>,
 }
 
 impl Schedule {
@@ -46,6 +53,7 @@ impl Schedule {
             run: 0..0,
             ahead: 0..0,
             spot: 0..0,
+            plan: VecDeque::new(),
         }
     }
 
@@ -61,6 +69,27 @@ impl Schedule {
         self.spot = read.start.saturating_sub(SPOT_RADIUS)..self.size.min(read.end.saturating_add(SPOT_RADIUS));
     }
 
+    pub fn set_plan(&mut self, mut ranges: Vec<Range<u64>>) {
+        ranges.retain(|range| !range.is_empty() && range.end <= self.size);
+        let mut runs: RangeSet<u64> = ranges.iter().cloned().collect();
+        let gaps: Vec<_> = runs.gaps(&(0..self.size)).filter(|gap| gap.end - gap.start <= PLAN_GAP).collect();
+        runs.extend(gaps);
+        let with_neighbours = |range: &Range<u64>| {
+            let (start, end) = (range.start / PLAN_PIECE * PLAN_PIECE, range.end.next_multiple_of(PLAN_PIECE));
+            runs.get(&range.start).map(|run| run.start.max(start)..run.end.min(end))
+        };
+        self.plan = ranges.iter().filter_map(with_neighbours).collect();
+    }
+
+    fn next_planned(&mut self, written: &RangeSet<u64>) -> Option<Range<u64>> {
+        loop {
+            if let Some(gap) = self.first_gap(written, self.plan.front()?) {
+                return Some(cut(gap, 2 * PLAN_PIECE));
+            }
+            self.plan.pop_front();
+        }
+    }
+
     fn ahead_length(&self) -> u64 {
         self.ahead.end.saturating_sub(self.ahead.start)
     }
@@ -70,7 +99,7 @@ impl Schedule {
     }
 
     pub fn stop_reading_ahead(&mut self) {
-        (self.ahead, self.piece) = (0..0, MIN_PIECE);
+        (self.ahead, self.piece, self.plan) = (0..0, MIN_PIECE, VecDeque::new());
     }
 
     fn first_gap(&self, written: &RangeSet<u64>, within: &Range<u64>) -> Option<Range<u64>> {
@@ -80,7 +109,7 @@ impl Schedule {
         written.gaps(within).find_map(|gap| self.claimed.gaps(&gap).next())
     }
 
-    /// The next range for a new lane: what readers wait for, then read-ahead if `background`, then the rest if `fill`.
+    /// The next range for a new lane: what readers wait for, then the plan and read-ahead if `background`, then the rest if `fill`.
     pub fn next(
         &mut self,
         written: &RangeSet<u64>,
@@ -102,6 +131,9 @@ impl Schedule {
         }
         if let Some(gap) = self.first_gap(written, &self.spot).filter(|_| fill && self.lanes < SPOT_LANES) {
             return Some(cut(gap, SMALL_FILE));
+        }
+        if let Some(gap) = (background && self.lanes < PLAN_LANES).then(|| self.next_planned(written)).flatten() {
+            return Some(gap);
         }
         if self.lanes >= FILL_LANES {
             return None;
@@ -142,6 +174,8 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let size = random.u64(1..100 << 20);
             let (mut schedule, mut written, mut running) = (Schedule::new(size), RangeSet::new(), Vec::new());
+            let starts = std::iter::repeat_with(|| random.u64(..size)).take(seed as usize % 30);
+            schedule.set_plan(starts.map(|start| start..start + (200 << 10)).collect());
             let mut fetched = 0;
             loop {
                 let start = random.u64(..size);

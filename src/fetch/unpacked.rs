@@ -10,9 +10,10 @@ use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::extents::replaced;
-use super::members::Extractions;
-use super::retry::{Retry, retrying};
-use super::{Blob, Extents, Level, Reservation};
+use super::profile::Profiling;
+use super::retry::retrying;
+use super::spans::Extractions;
+use super::{Blob, Extents, Index, Level, Reservation};
 use crate::archive::{Data, Store, Tree, zip};
 use crate::error::{Cause, Fault, Result};
 use crate::worker::{Call, Event, Job, Outcome, Piece, Question};
@@ -27,6 +28,7 @@ pub(super) fn start_task<T: Clone + Send + 'static>(work: impl Future<Output = R
 
 pub struct Unpacked {
     pub blob: Arc<Blob>,
+    pub index: Option<Index>,
     pub pack: Extents,
     pub table: Extents,
     name: String,
@@ -35,6 +37,7 @@ pub struct Unpacked {
     /// Read since the last [`Self::shed_if_unused`].
     used: AtomicBool,
     pub(super) extractions: Extractions,
+    pub(super) profile: Profiling,
 }
 
 #[derive(Default)]
@@ -46,31 +49,50 @@ struct State {
 }
 
 impl Unpacked {
-    pub fn new(blob: Arc<Blob>, pack: Extents, table: Extents, name: String, pattern: Option<String>) -> Arc<Self> {
+    pub fn new(
+        blob: Arc<Blob>,
+        index: Option<Index>,
+        [pack, table]: [Extents; 2],
+        name: String,
+        pattern: Option<String>,
+    ) -> Arc<Self> {
         blob.attend();
-        let (state, used, extractions) = Default::default();
-        Arc::new(Self { blob, pack, table, name, pattern, state, used, extractions })
+        let (state, used, extractions, profile) = Default::default();
+        Arc::new(Self { blob, index, pack, table, name, pattern, state, used, extractions, profile })
+    }
+
+    /// The archive's own bytes, and its index's.
+    pub fn blobs(&self) -> impl Iterator<Item = &Arc<Blob>> {
+        [&self.blob].into_iter().chain(self.index.as_ref().map(|index| &index.blob))
     }
 
     /// The source is no longer needed.
     pub fn is_whole(&self) -> bool {
         let has_table = self.table.is_whole() || self.blob.origin.listing.is_some();
-        has_table && (self.blob.is_whole() || self.pack.is_whole() && self.pattern.is_none())
+        let all_in_pack = self.pack.is_whole() && self.index.is_none() && self.pattern.is_none();
+        has_table && (self.blobs().all(|blob| blob.is_whole()) || all_in_pack)
     }
 
     pub fn is_busy(&self) -> bool {
-        self.state.lock().loading.is_some() || self.blob.is_busy()
+        self.state.lock().loading.is_some() || self.blobs().any(|blob| blob.is_busy())
     }
 
     pub fn fault(&self) -> Option<Fault> {
         let unpacking = self.state.lock().fault.clone();
-        unpacking.or_else(|| self.extractions.fault()).or_else(|| self.blob.fault().filter(|_| !self.is_whole()))
+        let checking = || self.extractions.fault().or_else(|| self.index.as_ref()?.fault());
+        unpacking.or_else(checking).or_else(|| self.blobs().find_map(|blob| blob.fault()).filter(|_| !self.is_whole()))
     }
 
     pub fn rest(&self) {
         self.state.lock().fault.take_if(|fault| fault.cause == Cause::Damaged);
         self.extractions.forget_faults();
-        self.blob.rest();
+        self.profile.stop();
+        self.blobs().for_each(|blob| blob.rest());
+        // It may be our copy that is wrong.
+        if self.index.as_ref().is_some_and(Index::forget_mismatch) {
+            self.blob.extents.clear();
+            self.blob.sponsor.recount();
+        }
     }
 
     /// Frees the table's memory; it is read from the disk again when needed.
@@ -83,21 +105,29 @@ impl Unpacked {
     /// Starts fetching without waiting for it.
     pub fn touch(self: &Arc<Self>) {
         if !self.is_whole() {
+            let this = self.clone();
             let _ = self.loaded_or_loading();
-            self.fill();
+            tokio::spawn(async move { drop(this.tree().await) });
         }
     }
 
     pub async fn finish(self: &Arc<Self>) -> Result<()> {
-        if !self.is_whole() && self.tree().await?.whole_pack_crc.is_none() {
-            self.blob.finish().await?;
+        if self.is_whole() {
+            return Ok(());
+        }
+        let tree = self.tree().await?;
+        if tree.whole_pack_crc.is_none() {
+            futures_util::future::try_join_all(self.blobs().map(|blob| blob.finish())).await?;
+            let everything = self.blob.everything();
+            retrying(|| self.verify(&tree, &everything)).await?;
+            self.check_in_place(&tree).await?;
         }
         Ok(())
     }
 
     fn fill(&self) {
         if !self.is_whole() && self.state.lock().fault.is_none() {
-            self.blob.touch();
+            self.blobs().for_each(|blob| blob.touch());
         }
     }
 
@@ -110,6 +140,7 @@ impl Unpacked {
             }
         });
         let tree = tree.await?;
+        self.follow_profile(&tree);
         self.fill();
         Ok(tree)
     }
@@ -122,15 +153,12 @@ impl Unpacked {
 
     /// The first `length` bytes of a member, if having them takes no fetch.
     pub fn cached_start(&self, tree: &Tree, data: &Data, length: u64) -> Result<Option<Vec<u8>>> {
-        let read = |file: &Extents, start: u64| file.read(&(start..start.saturating_add(length)));
+        let read = |file: &Extents, start: u64| file.read(&(start..start.saturating_add(length)), Level::Proven);
         match data {
             Data::Text(text) => Ok(Some(tree.text(text).to_vec())),
             Data::Flat(Store::Raw, offset) => read(&self.blob.extents, *offset),
             Data::Flat(Store::Pack, offset) => read(&self.pack, *offset),
-            Data::Zipped(index) => {
-                tree.zipped.get(*index as usize).map_or(Ok(None), |it| read(&self.pack, it.pack.start))
-            }
-            Data::Sparse(..) => Ok(None),
+            Data::Sparse(..) | Data::InPlace(_) => Ok(None),
         }
     }
 
@@ -158,22 +186,24 @@ impl Unpacked {
         if let Some(tree) = spawn_blocking(move || this.read_stored()).await?? {
             return Ok(Arc::new(tree));
         }
-        if self.table.is_whole() && !self.blob.is_whole() {
-            self.blob.origin.check_repeatable()?;
+        // The file that the table is made from.
+        let source = self.index.as_ref().map_or(&self.blob, |index| &index.blob);
+        if self.table.is_whole() && !source.is_whole() {
+            source.origin.check_repeatable()?;
         }
-        let result = self.unpack().await;
+        let result = self.unpack(source).await;
         if let Err(fault) = &result {
-            self.blob.rest();
+            source.rest();
             self.table.clear();
             self.pack.clear();
             if fault.cause == Cause::Damaged {
-                self.blob.extents.clear();
+                source.extents.clear();
             }
-            self.blob.sponsor.unreserve(0);
+            source.sponsor.recount();
         }
         if result.as_ref().is_err_and(|fault| fault.cause == Cause::Damaged) {
             // An archive that was overwritten in mid-fetch looks damaged too.
-            self.blob.confirm().await?;
+            source.confirm().await?;
         }
         result.map(Arc::new)
     }
@@ -186,18 +216,25 @@ impl Unpacked {
         Ok(tree.filter(|tree| tree.whole_pack_crc.is_none() || self.pack.is_whole()))
     }
 
-    async fn unpack(self: &Arc<Self>) -> Result<Tree> {
+    /// Waits for the bytes that the making of the table starts with.
+    async fn start_unpacking(&self) -> Result<Job> {
+        if let Some(Index { blob, header, .. }) = &self.index {
+            blob.want(header.table(), Level::Written).await?;
+            return Ok(Job::ReadIndex { header: header.clone() });
+        }
         let (blob, size) = (&self.blob, self.blob.origin.size);
         let tail = if zip::is_likely(&self.name) { size.saturating_sub(zip::TAIL_BYTES)..size } else { 0..0 };
         let head = 0..size.min(1);
         let fill = async { blob.touch() };
         let (head, tail, ()) =
             tokio::join!(biased; blob.want(head, Level::Written), blob.want(tail, Level::Written), fill);
-        head.and(tail)?;
+        head.and(tail).map(|()| Job::Unpack { size, name: self.name.clone(), pattern: self.pattern.clone() })
+    }
 
-        let (raw, raw_generation) = blob.extents.open_to_fill(size)?;
+    async fn unpack(self: &Arc<Self>, blob: &Arc<Blob>) -> Result<Tree> {
+        let job = self.start_unpacking().await?;
+        let (raw, raw_generation) = blob.extents.open_to_fill(blob.origin.size)?;
         let ((pack, pack_generation), (table, table_generation)) = (self.pack.open_empty()?, self.table.open_empty()?);
-        let job = Job::Unpack { size, name: self.name.clone(), pattern: self.pattern.clone() };
         let files = vec![raw, pack, table.try_clone()?];
         let mut call = blob.fetcher.workers.start(&blob.sponsor.any_access(), job, files)?;
         let (mut reservation, mut consumed) = (Reservation::empty(blob.sponsor.clone()), rangemap::RangeSet::new());
@@ -232,7 +269,7 @@ impl Unpacked {
             let blob = blob.clone();
             spawn_blocking(move || {
                 blob.extents.clear();
-                blob.sponsor.unreserve(0);
+                blob.sponsor.recount();
             });
         }
         Ok(tree)
@@ -252,6 +289,10 @@ impl Unpacked {
         let range = match question {
             Question::Reserve(bytes) => return reservation.renew(bytes).await.map(|()| bytes),
             Question::Pace(_) => return Err(Call::unexpected()),
+            Question::Expect(range) => {
+                self.blob.set_plan(vec![range]);
+                return Ok(0);
+            }
             Question::Need(range) => self.blob.want(range.clone(), Level::Written).await.map(|()| range)?,
             Question::NeedFrom(offset) => offset..self.blob.want_from(offset).await?,
         };
@@ -264,7 +305,7 @@ impl Unpacked {
         let at = |base: u64| base.saturating_add(range.start)..base.saturating_add(range.end);
         match data {
             Data::Text(text) => Ok(tree.text(text).to_vec()),
-            Data::Flat(store, offset) => self.read_store(*store, at(*offset)).await,
+            Data::Flat(store, offset) => self.read_store(tree, *store, at(*offset)).await,
             Data::Sparse(store, extents) => {
                 let mut bytes = vec![0; (range.end - range.start) as usize];
                 let first =
@@ -273,39 +314,33 @@ impl Unpacked {
                     let from = extent.file_offset.max(range.start);
                     let length = extent.file_offset.saturating_add(extent.length).min(range.end).saturating_sub(from);
                     let stored = extent.store_offset.saturating_add(from - extent.file_offset);
-                    let part = self.read_store(*store, stored..stored.saturating_add(length)).await?;
+                    let part = self.read_store(tree, *store, stored..stored.saturating_add(length)).await?;
                     bytes[(from - range.start) as usize..][..part.len()].copy_from_slice(&part);
                 }
                 Ok(bytes)
             }
-            Data::Zipped(index) => {
-                let member = tree.zipped.get(*index as usize).ok_or_else(Call::unexpected)?;
-                let (wanted, mut retry) = (at(member.pack.start), Retry::default());
-                for round in 0.. {
-                    if let Some(bytes) = self.pack.read(&wanted)? {
-                        return Ok(bytes);
-                    }
-                    if round > 0 {
-                        retry.after(replaced(), false).await?;
-                    }
-                    retrying(|| self.extract(tree, *index)).await?;
-                }
-                Err(replaced())
-            }
+            Data::InPlace(number) => self.read_in_place(tree, *number, range).await,
         }
     }
 
-    async fn read_store(self: &Arc<Self>, store: Store, range: Range<u64>) -> Result<Vec<u8>> {
-        if store == Store::Raw {
-            return self.blob.read(range).await;
+    async fn read_store(self: &Arc<Self>, tree: &Arc<Tree>, store: Store, range: Range<u64>) -> Result<Vec<u8>> {
+        if range.is_empty() {
+            return Ok(Vec::new());
         }
-        if let Some(bytes) = self.pack.read(&range)? {
+        self.note_read(store, &range);
+        match store {
+            Store::Raw if self.index.is_some() => return self.read_verified(tree, &range).await,
+            Store::Raw => return self.blob.read(range).await,
+            Store::Pack if tree.whole_pack_crc.is_none() => return self.read_spans(tree, range).await,
+            Store::Pack => {}
+        }
+        if let Some(bytes) = self.pack.read(&range, Level::Proven)? {
             return Ok(bytes);
         }
         // The pack was lost. Unpacking the same version again puts every member where it was.
         self.state.lock().tree.take_if(|_| !self.pack.is_whole());
         self.tree().await?;
-        self.pack.read(&range)?.ok_or_else(|| Fault::other("the member is not in the unpacked archive"))
+        self.pack.read(&range, Level::Proven)?.ok_or_else(|| Fault::other("the member is not in the unpacked archive"))
     }
 }
 

@@ -26,7 +26,7 @@ fn facts(resource: &Resource, mount: &Path, asker: Option<u32>) -> impl Iterator
         ("visibility", Some(record.namespace.visibility().to_string())),
         ("version", Some(record.version.to_string())),
         ("mtime_ms", record.version.mtime_ms().map(|time| time.to_string())),
-        ("size", Some(record.size.to_string())),
+        ("size", Some(record.total_size().to_string())),
         ("etag", record.version.etag.clone()),
         ("sha256", record.sha256.clone()),
         ("state", Some(resource.state().to_string())),

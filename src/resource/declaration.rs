@@ -10,6 +10,8 @@ use super::{Pin, Uri, name, source_name};
 use crate::error::{Fault, Result};
 use crate::text;
 
+pub const INDEX_SUFFIX: &str = ".sidefs";
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -106,8 +108,16 @@ pub struct Declaration {
 impl Declaration {
     pub fn parse(item: &str, kind: Kind, base: &Path) -> Result<Self> {
         let (uri, name) = Uri::parse(item, base)?;
-        let (fetch, pin) = Default::default();
-        Ok(Self { uri, name, kind, visibility: None, fetch, pin, pattern: None, classpath: false, from_hadoop: false })
+        Ok(Self { name, ..Self::new(uri, kind) })
+    }
+
+    pub fn new(uri: Uri, kind: Kind) -> Self {
+        let (name, visibility, fetch, pin, pattern) = Default::default();
+        Self { uri, name, kind, visibility, fetch, pin, pattern, classpath: false, from_hadoop: false }
+    }
+
+    pub fn names_an_index(&self) -> bool {
+        self.kind == Kind::Archive && source_name(&self.uri.url).is_some_and(|name| name.ends_with(INDEX_SUFFIX))
     }
 
     pub fn entry_name(&self) -> Result<String> {

@@ -7,6 +7,6 @@ pub mod name;
 mod uri;
 mod version;
 
-pub use declaration::{Declaration, FetchMode, Kind, Limits, Namespace, Visibility};
-pub use uri::{Uri, child_url, decode_path, encode_name, is_under, redacted, source_name};
+pub use declaration::{Declaration, FetchMode, INDEX_SUFFIX, Kind, Limits, Namespace, Visibility};
+pub use uri::{Uri, child_url, decode_path, encode_name, is_under, redacted, sibling_url, source_name};
 pub use version::{Pin, Version, check_digest};

@@ -156,6 +156,14 @@ pub fn child_url(directory: &Url, encoded: &str) -> Url {
     child
 }
 
+/// Where the relative `path` leads from the directory of `file`: on the same host, and with the same query.
+pub fn sibling_url(file: &Url, path: &[u8]) -> Url {
+    let parts: Vec<String> = path.split(|byte| *byte == b'/').map(encode_name).collect();
+    let (mut sibling, directory) = (file.clone(), file.path().rsplit_once('/').unwrap_or_default().0);
+    sibling.set_path(&format!("{directory}/{}", parts.join("/")));
+    sibling
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

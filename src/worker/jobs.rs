@@ -15,7 +15,8 @@ use tokio::task::spawn_blocking;
 use super::process::{Reporter, cancelled};
 use super::transfer::{RESERVE_STEP, Transfer};
 use super::{Call, Job, Outcome, Piece, Question};
-use crate::archive::{self, Input, zip};
+use crate::archive::index::{Header, MAX_HEADER_BYTES};
+use crate::archive::{self, Input, Tree};
 use crate::error::Result;
 use crate::text;
 
@@ -24,7 +25,7 @@ static EXTRACTIONS: Semaphore = Semaphore::const_new(16);
 
 pub async fn run(
     job: Job,
-    files: Vec<File>,
+    mut files: Vec<File>,
     root: Option<Arc<OwnedFd>>,
     reporter: Arc<Reporter>,
     cancel: oneshot::Receiver<()>,
@@ -36,19 +37,17 @@ pub async fn run(
             spawn_blocking(move || Ok(Outcome::Digest(text::sha256(raw.take(size))?))).await?
         }
         Job::Unpack { size, name, pattern } => {
-            let [raw, pack, table] = exactly(files)?;
-            let input = Arriving { raw, size, reporter, runtime: Handle::current(), reserved: 0.into() };
-            spawn_blocking(move || {
-                let bytes = archive::unpack(&input, &pack, &name, pattern.as_deref())?.to_bytes()?;
-                input.ask(Question::Reserve(bytes.len() as u64))?;
-                table.write_all_at(&bytes, 0)?;
-                Ok(Outcome::Filled(Piece { range: 0..bytes.len() as u64, crc32: crc32fast::hash(&bytes) }))
-            })
-            .await?
+            let unpack =
+                move |input: &Arriving, pack: &File| archive::unpack(input, Some(pack), &name, pattern.as_deref());
+            write_table(files, size, reporter, unpack).await
         }
-        Job::Extract { members } => {
+        Job::ReadIndex { header } => {
+            write_table(files, header.table().end, reporter, move |index, _| header.read_table(&index.raw)).await
+        }
+        Job::Extract { spans } => {
+            let index = files.drain(2.min(files.len())..).next();
             let ([raw, pack], _permit) = (exactly(files)?, EXTRACTIONS.acquire().await);
-            let extract = move || members.iter().map(|member| zip::extract(&raw, &pack, member)).collect();
+            let extract = move || spans.iter().map(|span| span.extract(&raw, index.as_ref(), &pack)).collect();
             Ok(Outcome::Extracted(spawn_blocking(extract).await?))
         }
         job => tokio::select! {
@@ -56,6 +55,23 @@ pub async fn run(
             _ = cancel => Err(cancelled()),
         },
     }
+}
+
+async fn write_table(
+    files: Vec<File>,
+    size: u64,
+    reporter: Arc<Reporter>,
+    make: impl FnOnce(&Arriving, &File) -> Result<Tree> + Send + 'static,
+) -> Result<Outcome> {
+    let [raw, pack, table] = exactly(files)?;
+    let input = Arriving { raw, size, reporter, runtime: Handle::current(), reserved: 0.into() };
+    spawn_blocking(move || {
+        let bytes = make(&input, &pack)?.to_bytes()?;
+        input.ask(Question::Reserve(bytes.len() as u64))?;
+        table.write_all_at(&bytes, 0)?;
+        Ok(Outcome::Filled(Piece { range: 0..bytes.len() as u64, crc32: crc32fast::hash(&bytes) }))
+    })
+    .await?
 }
 
 async fn read_source(job: Job, files: Vec<File>, transfer: Transfer<'_>) -> Result<Outcome> {
@@ -71,6 +87,11 @@ async fn read_source(job: Job, files: Vec<File>, transfer: Transfer<'_>) -> Resu
         Job::Look { path } => Ok(spawn_blocking(move || path.metadata()).await?.map(|_| Outcome::Done)?),
         Job::Confirm { url, version } => transfer.confirm(&url, &version).await.map(|()| Outcome::Done),
         Job::Checksum { url, version } => transfer.checksum(&url, &version).await.map(Outcome::Digest),
+        Job::IndexHeader { url, version } => {
+            let size = version.size.unwrap_or(0);
+            let start = transfer.start_of(&url, &version, size.min(MAX_HEADER_BYTES)).await?;
+            Header::parse(&start, size).map(Outcome::IndexHeader)
+        }
         Job::Download { url, version } => {
             let [raw] = exactly(files)?;
             transfer.download(&url, &version, &raw).await.map(Outcome::Filled)
@@ -79,7 +100,9 @@ async fn read_source(job: Job, files: Vec<File>, transfer: Transfer<'_>) -> Resu
             let [raw] = exactly(files)?;
             transfer.fetch(parts, stream, confirm, unattended, &raw).await
         }
-        Job::Digest { .. } | Job::Unpack { .. } | Job::Extract { .. } => Err(Call::unexpected()),
+        Job::Digest { .. } | Job::Unpack { .. } | Job::ReadIndex { .. } | Job::Extract { .. } => {
+            Err(Call::unexpected())
+        }
     }
 }
 
@@ -112,6 +135,10 @@ impl Input for Arriving {
 
     fn need(&self, range: Range<u64>) -> Result<()> {
         self.ask(Question::Need(range)).map(drop)
+    }
+
+    fn expect(&self, range: Range<u64>) -> Result<()> {
+        self.ask(Question::Expect(range)).map(drop)
     }
 
     fn need_from(&self, offset: u64) -> Result<u64> {

@@ -6,7 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::archive::Zipped;
+use crate::archive::Span;
+use crate::archive::index::Header;
 use crate::error::Result;
 use crate::resource::Version;
 use crate::source::{Children, Policy, Probe};
@@ -100,9 +101,18 @@ pub enum Job {
         name: String,
         pattern: Option<String>,
     },
-    /// Files: raw, pack.
+    /// Reads the start of an index from its source.
+    IndexHeader {
+        url: Url,
+        version: Version,
+    },
+    /// Files: index, pack, table.
+    ReadIndex {
+        header: Header,
+    },
+    /// Files: raw, pack, and the index if there is one.
     Extract {
-        members: Vec<Zipped>,
+        spans: Vec<Span>,
     },
 }
 
@@ -134,6 +144,7 @@ pub enum Event {
 #[derive(Serialize, Deserialize)]
 pub enum Question {
     Need(Range<u64>),
+    Expect(Range<u64>),
     NeedFrom(u64),
     /// Room for this many more bytes.
     Reserve(u64),
@@ -153,5 +164,7 @@ pub enum Outcome {
     Filled(Piece),
     /// The source answered a range with everything.
     NoRanges,
-    Extracted(Vec<Result<()>>),
+    IndexHeader(Header),
+    /// The CRC of each span in the pack.
+    Extracted(Vec<Result<u32>>),
 }

@@ -15,7 +15,7 @@ use url::Url;
 use super::process::Reporter;
 use super::{Event, Outcome, Part, Piece, Question};
 use crate::chunks::{CHUNK_BYTES, Chunk, empty_chunk};
-use crate::error::{Cause, During, Result};
+use crate::error::{Cause, During, Fault, Result};
 use crate::resource::{Version, redacted};
 use crate::source::{Body, Source};
 
@@ -70,6 +70,18 @@ impl Transfer<'_> {
         }
         self.confirm(url, version).await?;
         Ok(hex::encode(hasher.finalize()))
+    }
+
+    /// The first `length` bytes, or a few more.
+    pub async fn start_of(&self, url: &Url, version: &Version, length: u64) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        if length > 0 {
+            let mut body = self.timed(self.open(url)?.read(version, Some(0..length))).await?;
+            while (bytes.len() as u64) < length {
+                bytes.extend(self.next_chunk(&mut body).await?.ok_or_else(ended_early)?);
+            }
+        }
+        Ok(bytes)
     }
 
     pub async fn download(&self, url: &Url, version: &Version, raw: &File) -> Result<Piece> {
@@ -137,7 +149,7 @@ impl Transfer<'_> {
                     self.next_chunk(&mut body).await?
                 }
             };
-            let chunk = chunk.ok_or_else(|| Cause::Passing.fault("the source ended the transfer early"))?;
+            let chunk = chunk.ok_or_else(ended_early)?;
             self.pace(&part.url, &chunk).await?;
             let end = position + chunk.len() as u64;
             if part.version.size.is_some_and(|size| end > size) {
@@ -160,6 +172,10 @@ impl Transfer<'_> {
         }
         Ok(true)
     }
+}
+
+fn ended_early() -> Fault {
+    Cause::Passing.fault("the source ended the transfer early")
 }
 
 async fn within<T>(limit: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {

@@ -98,10 +98,21 @@ fn the_tree_equals_what_tar_and_unzip_give() {
         grow(&case.join("source"), &mut fastrand::Rng::with_seed(seed), is_tar);
         let unpacker = if is_tar { "tar -xf ../a" } else { "unzip -q ../a" };
         node.sh(&format!("cd case{seed}/source; {packer}; mkdir ../expected; cd ../expected; {unpacker}")).ok();
-        let workdir = node.create(&format!("--archives case{seed}/a"));
-        let (expected, actual) = (describe(&case.join("expected"), is_tar), describe(&workdir.join("a/"), is_tar));
+        let (expected, mut index) =
+            (describe(&case.join("expected"), is_tar), node.sh(&format!("sidefs index case{seed}/a")));
         assert!(expected.len() > 5);
-        let difference = expected.keys().chain(actual.keys()).find(|name| expected.get(*name) != actual.get(*name));
-        assert_eq!(difference.map(|name| (name, expected.get(name), actual.get(name))), None, "seed {seed}: {packer}");
+        let names = if ["--zstd", "-cjf", "xz"].iter().any(|codec| packer.contains(codec)) {
+            index.fails(&["cannot be read from its middle"]);
+            &["a"][..]
+        } else {
+            index.ok();
+            &["a", "a.sidefs"]
+        };
+        for name in names {
+            let actual = describe(&node.create(&format!("--archives case{seed}/{name}#a")).join("a/"), is_tar);
+            let difference = expected.keys().chain(actual.keys()).find(|name| expected.get(*name) != actual.get(*name));
+            let difference = difference.map(|path| (path, expected.get(path), actual.get(path)));
+            assert_eq!(difference, None, "seed {seed}, {name}: {packer}");
+        }
     }
 }

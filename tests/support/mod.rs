@@ -44,6 +44,18 @@ pub fn random_bytes(length: usize, seed: u64) -> Vec<u8> {
     bytes
 }
 
+/// Compresses to about a half, with references that reach far back.
+pub fn random_text(length: usize, seed: u64) -> Vec<u8> {
+    let mut bytes = hex::encode(random_bytes(length.div_ceil(2), seed)).into_bytes();
+    let mut random = fastrand::Rng::with_seed(seed);
+    for at in (32_000..length.saturating_sub(40)).step_by(200) {
+        let from = at - random.usize(40..32_000);
+        bytes.copy_within(from..from + 40, at);
+    }
+    bytes.truncate(length);
+    bytes
+}
+
 #[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(30);

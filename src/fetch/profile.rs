@@ -1,0 +1,165 @@
+//! Start-up profiles: recording what a command reads, and having that ready for the next.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use rangemap::RangeSet;
+use tokio::sync::watch;
+use tokio::task::AbortHandle;
+
+use super::Unpacked;
+use super::spans::{BATCH_BYTES, spare_processors};
+use crate::archive::{Profile, Span, Store, Tree};
+use crate::error::{Fault, Result};
+
+/// Inflating takes processor time from a task that wants something else. So it keeps only this far ahead of the task,
+/// and further as the task proves to follow the profile.
+const FIRST_LEAD_BYTES: u64 = 16 << 20;
+const LEAD_FACTOR: u64 = 8;
+/// A task has left the profile once so many of its misses were not in it, and fewer than `READS_PER_STRAY` reads
+/// for each were.
+const MAX_STRAYS: u64 = 6;
+const READS_PER_STRAY: u64 = 16;
+
+#[derive(Default)]
+pub struct Profiling {
+    recording: Mutex<Option<Profile>>,
+    replay: Mutex<Option<Replay>>,
+}
+
+struct Replay {
+    /// What the profile needs of the archive, and what it reads of the pack.
+    raw: RangeSet<u64>,
+    pack: RangeSet<u64>,
+    followed_bytes: watch::Sender<u64>,
+    followed_reads: u64,
+    strays: u64,
+    inflating: AbortHandle,
+}
+
+impl Replay {
+    fn is_left(&self) -> bool {
+        self.strays >= MAX_STRAYS && self.followed_reads < self.strays * READS_PER_STRAY
+    }
+}
+
+impl Profiling {
+    /// Whether a miss of `raw` is one that the profile already takes care of.
+    pub(super) fn foresees(&self, raw: &Range<u64>) -> bool {
+        let mut replay = self.replay.lock();
+        let Some(replay) = replay.as_mut().filter(|replay| !replay.is_left()) else { return false };
+        let foreseen = replay.raw.gaps(raw).next().is_none();
+        replay.strays += u64::from(!foreseen);
+        foreseen
+    }
+
+    /// Nobody holds the archive now, and the next to do so starts the profile afresh.
+    pub(super) fn stop(&self) {
+        self.replay.lock().take().inspect(|replay| replay.inflating.abort());
+    }
+}
+
+impl Unpacked {
+    /// Returns what was read since the last call, or `None` if this is the first.
+    pub fn record_reads(&self) -> Option<Profile> {
+        self.profile.recording.lock().replace(Profile::new())
+    }
+
+    pub(super) fn note_read(&self, store: Store, range: &Range<u64>) {
+        if let Some(reads) = self.profile.recording.lock().as_mut().filter(|it| it.len() < Tree::MAX_PROFILE_READS) {
+            match reads.last_mut() {
+                Some((last_store, last)) if *last_store == store && last.end == range.start => last.end = range.end,
+                _ => reads.push((store, range.clone())),
+            }
+        }
+        let mut replay = self.profile.replay.lock();
+        let Some(replay) = replay.as_mut().filter(|replay| !replay.inflating.is_finished() || !self.blob.is_whole())
+        else {
+            return;
+        };
+        if replay.is_left() {
+            replay.inflating.abort();
+            self.blob.set_plan(Vec::new());
+        } else if (if store == Store::Pack { &replay.pack } else { &replay.raw }).overlaps(range) {
+            replay.followed_reads += 1;
+            replay.followed_bytes.send_modify(|bytes| *bytes += range.end - range.start);
+        }
+    }
+
+    /// Fetches what the profile reads before the rest of the archive, and inflates it. Does nothing the second time.
+    pub(super) fn follow_profile(self: &Arc<Self>, tree: &Arc<Tree>) {
+        let Some((index, digests)) = self.index.as_ref().zip(tree.digests.as_ref()) else { return };
+        let mut replay = self.profile.replay.lock();
+        if tree.profile.is_empty() || replay.is_some() || !self.blob.sponsor.wants_all() {
+            return;
+        }
+        let (mut inputs, mut numbers, mut seen, mut pack) = (Vec::new(), Vec::new(), HashSet::new(), RangeSet::new());
+        for (store, range) in tree.profile.iter().filter(|(_, range)| !range.is_empty()) {
+            if *store == Store::Raw {
+                inputs.push(digests.around(range));
+                continue;
+            }
+            for number in tree.spans_in(range).filter(|number| seen.insert(*number)) {
+                inputs.push(Self::input_of(tree, &tree.spans[number as usize]));
+                numbers.push(number);
+            }
+            pack.insert(range.clone());
+            // Each span can be in many reads, and a made-up profile could have all of them in every one.
+            if seen.len() == tree.spans.len() {
+                break;
+            }
+        }
+        inputs.retain(|input| !input.is_empty());
+        numbers.retain(|number| !self.is_inflated(&tree.spans[*number as usize]));
+        index.blob.set_plan(numbers.iter().map(|number| tree.spans[*number as usize].window()).collect());
+        self.blob.set_plan(inputs.clone());
+        let (followed_bytes, followed) = watch::channel(0);
+        let inflating = tokio::spawn(self.clone().inflate_ahead(tree.clone(), numbers, followed)).abort_handle();
+        let raw = inputs.into_iter().collect();
+        *replay = Some(Replay { raw, pack, followed_bytes, followed_reads: 0, strays: 0, inflating });
+    }
+
+    /// Ends at the first failure, which a reader will meet again if it matters.
+    async fn inflate_ahead(
+        self: Arc<Self>,
+        tree: Arc<Tree>,
+        numbers: Vec<u32>,
+        followed: watch::Receiver<u64>,
+    ) -> Result<()> {
+        let inflate = |(before, batch): (u64, Vec<u32>)| {
+            let (this, tree, mut followed) = (self.clone(), tree.clone(), followed.clone());
+            async move {
+                let allowed = |bytes: &u64| before <= FIRST_LEAD_BYTES + bytes * LEAD_FACTOR;
+                followed.wait_for(allowed).await.map(drop).map_err(Fault::other)?;
+                for number in &batch {
+                    this.want_input(&tree, &tree.spans[*number as usize]).await?;
+                }
+                match this.start_batch(&tree, batch) {
+                    Some(task) => task.await,
+                    None => Ok(()),
+                }
+            }
+        };
+        stream::iter(batches(&tree.spans, numbers))
+            .map(inflate)
+            .buffer_unordered(spare_processors() + 1)
+            .try_collect()
+            .await
+    }
+}
+
+/// Each batch with the number of bytes in those before it.
+fn batches(spans: &[Span], numbers: Vec<u32>) -> Vec<(u64, Vec<u32>)> {
+    let (mut batches, mut total) = (Vec::<(u64, Vec<u32>)>::new(), 0);
+    for number in numbers {
+        match batches.last_mut().filter(|(before, _)| total - *before < BATCH_BYTES / 2) {
+            Some((_, batch)) => batch.push(number),
+            None => batches.push((total, vec![number])),
+        }
+        total += spans[number as usize].length();
+    }
+    batches
+}

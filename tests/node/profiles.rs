@@ -1,0 +1,86 @@
+//! Start-up profiles.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::support::*;
+
+const MEMBER_BYTES: usize = 1 << 20;
+
+/// `env.tgz` and `env.zip` of the members `00` to `39`, and `job`, which reads some late ones.
+fn pack(node: &Node) {
+    (0..40).for_each(|number| drop(node.write(&format!("venv/{number:02}"), random_bytes(MEMBER_BYTES, number))));
+    node.write("job", "cat venv/37 venv/21 venv/30 | cksum");
+    node.sh("cd venv; tar c * | gzip -1 > ../env.tgz; zip -0q ../env.zip *").ok();
+}
+
+#[test]
+fn a_cold_node_fetches_what_was_read_first_and_unasked() {
+    if !needs(&["zip"]) {
+        return;
+    }
+    let (node, origin) = (Node::start(), Origin::start());
+    pack(&node);
+    let expected = node.sh("sh job").ok();
+    for archive in ["env.tgz", "env.zip"] {
+        // The directory that was packed is still there, under the same name.
+        let profiled = node.sh(&format!("sidefs index {archive} --profile --name venv -- sh job")).exits(0);
+        assert_eq!(profiled.says(&["Recorded", "3.0 MiB"]).stdout.trim(), expected);
+        assert!(node.containers().is_empty() && node.resources().is_empty());
+
+        let (index, starts) = (format!("{archive}.sidefs"), Arc::new(Mutex::new(Vec::new())));
+        origin.copy(&node, &[archive, &index]);
+        let seen = starts.clone();
+        origin.intercept(move |request| {
+            let range = request.headers.get("range").filter(|_| request.target.ends_with(archive))?;
+            let start: usize = range.trim_start_matches("bytes=").split('-').next()?.parse().ok()?;
+            seen.lock().push((start + MEMBER_BYTES / 4) / MEMBER_BYTES);
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            None
+        });
+        let workdir = node.create(&format!("--files job --archives {}#venv", origin.url(&index)));
+        node.sh("ls venv/").current_dir(&workdir).ok();
+        eventually("the archive is fetched", || node.entry(&workdir, "venv")["state"] == "complete");
+        let first = &starts.lock()[..12];
+        assert!([37, 21, 30].iter().all(|member| first.contains(member)), "{first:?}");
+        assert_eq!(node.sh("sh job").current_dir(&workdir).ok(), expected);
+        node.remove(&workdir);
+        node.sh("sidefs cache clean").ok();
+    }
+}
+
+#[test]
+fn a_task_that_does_something_else_is_right_and_fetches_no_more() {
+    if !needs(&["zip"]) {
+        return;
+    }
+    let (node, origin) = (Node::start(), Origin::start());
+    pack(&node);
+    node.sh("sidefs index env.tgz --profile --name venv -- sh job").ok();
+    origin.copy(&node, &["env.tgz", "env.tgz.sidefs"]);
+    let run = |options: &str, task: &str| {
+        let script = format!("sidefs run {options} --archives {}#venv -- sh -c '{task}'", origin.url("env.tgz.sidefs"));
+        origin.traffic(|| assert_eq!(node.sh(&script).ok(), node.sh(task).ok())).1
+    };
+    let few = run("--fetch demand", "head -c 10 venv/05 | cksum");
+    assert!(few < MEMBER_BYTES as u64, "{few}");
+    let sizes: u64 = ["env.tgz", "env.tgz.sidefs"].iter().map(|name| node.path(name).metadata().unwrap().len()).sum();
+    let all = few + run("", "cat venv/* | cksum");
+    assert!(all <= sizes + 4200, "{all} of {sizes}");
+}
+
+#[test]
+fn a_command_that_fails_or_reads_nothing_leaves_no_index() {
+    let node = Node::start();
+    node.sh("echo x > a; tar czf a.tgz a").ok();
+    let profile = |rest: &str| node.sh(&format!("sidefs index a.tgz --profile --name e {rest}"));
+    profile("-- sh -c 'cat e/a; exit 3'").fails(&["Did not write", "exit status: 3"]);
+    profile("-- true").fails(&["read nothing", "--name"]);
+    profile("-- absent-program").fails(&["cannot run `absent-program`"]);
+    profile("").exits(2);
+    assert_eq!(node.sh("ls -A | grep -c sidefs || true").ok(), "0");
+    profile("-- cp e/a result").ok();
+    assert_eq!(node.sh("cat result a; ls *.sidefs").ok(), "x\nx\na.tgz.sidefs");
+    assert!(node.containers().is_empty());
+}
