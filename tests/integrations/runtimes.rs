@@ -1,0 +1,1 @@
+//! Containers started by a runtime from what `container mounts` prints.

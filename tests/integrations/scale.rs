@@ -1,0 +1,1 @@
+//! Many nodes and tasks against one origin.
