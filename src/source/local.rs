@@ -16,7 +16,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use tokio::task::spawn_blocking;
 use url::Url;
 
-use super::{Body, Children, Listed, ListedKind, MAX_LISTED, Probe, Settings, Source};
+use super::{Body, Children, Listed, ListedKind, MAX_LISTED, Probe, Settings, Source, listing_etag};
 use crate::error::{Cause, Fault, Result};
 use crate::resource::{Version, encode_name};
 use crate::sys::by_descriptor;
@@ -87,6 +87,7 @@ impl Local {
             walk.descend(&self.path, "", 0, &file, &metadata)?;
             let files = walk.listing.iter().filter(|listed| listed.kind == ListedKind::File);
             version.size = Some(files.filter_map(|listed| listed.version.size).sum());
+            version.etag = Some(listing_etag(&walk.listing)?);
             version.stamp = Some(format!("listing {}", text::fingerprint(&walk.listing)?));
         } else if file.read_at(&mut [0], metadata.len()).is_ok_and(|read| read > 0) && metadata.len() == 0 {
             return Err(Fault::other("the source states no size, as files under `/proc` do").hint("Ship a copy of it"));

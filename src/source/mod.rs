@@ -57,6 +57,14 @@ pub enum ListedKind {
     Symlink(String),
 }
 
+/// Lets a manifest pin all that is under a directory. It leaves out stamps, which mean nothing on another node.
+fn listing_etag(listing: &[Listed]) -> Result<String> {
+    let portable = |Listed { path, kind, version }: &Listed| {
+        (path.clone(), kind.clone(), Version { stamp: None, ..version.clone() })
+    };
+    crate::text::fingerprint(&listing.iter().map(portable).collect::<Vec<_>>())
+}
+
 /// A directory's own version, and the percent-encoded names directly in it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Children {

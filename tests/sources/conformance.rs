@@ -184,6 +184,11 @@ fn directories(store: &Store) {
     store.put("d/sub/b c", "changed");
     assert_eq!(errno(fs::read(workdir.join("d/sub/b c"))), libc::ESTALE);
     assert_eq!(node.sh(&run).ok(), "a.jar\nd\n1changed");
+
+    let pinned = "sidefs run --manifest m.json -- cat 'd/sub/b c'";
+    assert_eq!(node.sh(&format!("sidefs manifest --files {} > m.json; {pinned}", store.url("d"))).ok(), "changed");
+    store.put("d/sub/b c", "CHANGED");
+    node.sh(pinned).exits(125).says(&["the source changed"]);
 }
 
 fn staging(store: &Store) {

@@ -6,7 +6,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::{FileSystem, Kind, Status, ancestors, join};
 use crate::error::{Cause, Fault, Result, printable};
 use crate::resource::encode_name;
-use crate::source::{Listed, ListedKind, MAX_LISTED, Probe};
+use crate::source::{Listed, ListedKind, MAX_LISTED, Probe, listing_etag};
 use crate::text;
 
 const PARALLEL_LISTINGS: usize = 8;
@@ -27,6 +27,7 @@ pub async fn probe(system: &impl FileSystem, path: &str) -> Result<Probe> {
         let listing = descend(system, path, &mut probe.private_because).await?;
         let files = listing.iter().filter(|listed| listed.kind == ListedKind::File);
         probe.version.size = Some(files.filter_map(|listed| listed.version.size).sum());
+        probe.version.etag = Some(listing_etag(&listing)?);
         probe.version.stamp = Some(format!("listing {}", text::fingerprint(&listing)?));
         probe.listing = Some(listing);
     }

@@ -11,7 +11,7 @@ use super::{object_path, version};
 use crate::error::{Cause, Fault, Result};
 use crate::resource::{Version, decode_path, encode_name};
 use crate::source::http::transport_fault;
-use crate::source::{Children, Listed, ListedKind, MAX_LISTED};
+use crate::source::{Children, Listed, ListedKind, MAX_LISTED, listing_etag};
 use crate::text;
 
 /// How EMR and the old `s3n` client mark a directory.
@@ -23,7 +23,8 @@ type Key = (String, Version);
 pub async fn tree(connection: &Connection, prefix: &str) -> Result<(Version, Vec<Listed>)> {
     let listing = arrange(prefix, list(connection, prefix, false).await?)?;
     let versions = listing.iter().map(|listed| &listed.version);
-    Ok((version::of_prefix(&connection.location(), &text::fingerprint(&listing)?, versions), listing))
+    let version = version::of_prefix(&connection.location(), &text::fingerprint(&listing)?, versions);
+    Ok((Version { etag: Some(listing_etag(&listing)?), ..version }, listing))
 }
 
 pub async fn children(connection: &Connection, prefix: &str) -> Result<Children> {
