@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::resource::{FetchMode, Visibility};
+use crate::resource::{Declaration, FetchMode, Visibility};
 
 /// Hadoop writes these with one dash.
 pub const HADOOP_OPTIONS: [&str; 4] = ["-files", "-archives", "-libjars", "-conf"];
@@ -44,6 +44,9 @@ pub enum Command {
     /// Manage applications
     #[command(subcommand)]
     App(AppCommand),
+    /// What the scripts in integrations/slurm run
+    #[command(subcommand, hide = true)]
+    Slurm(SlurmHook),
     /// Start a node
     Mount(MountArguments),
     /// Stop a node; its cache stays
@@ -153,6 +156,31 @@ pub enum ContainerCommand {
     },
     /// Print the variables that a task in the container should get, as shell assignments
     Env { id: String },
+    /// Print what a container runtime must bind, as Docker or Podman arguments quoted for a shell
+    Mounts {
+        id: String,
+        /// Print the `mounts` of an OCI configuration instead
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum SlurmHook {
+    /// Make the job's container if this node has none yet, and print the task's variables
+    TaskProlog {
+        #[arg(long, env = "SLURM_JOB_ID")]
+        job: u64,
+    },
+    /// Release the job's containers, and move what their tasks left
+    Epilog {
+        #[arg(long, env = "SLURM_JOB_ID")]
+        job: u64,
+        #[arg(long, env = "SLURMD_NODENAME")]
+        node: PathBuf,
+        #[arg(long, env = "SLURM_JOB_WORK_DIR")]
+        job_directory: Option<PathBuf>,
+    },
 }
 
 #[derive(Subcommand)]
@@ -244,7 +272,7 @@ pub struct MountArguments {
     pub foreground: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Resources")]
 pub struct Resources {
     /// Files or directories, as a comma list of URI[#name]; repeats add up
@@ -271,6 +299,9 @@ pub struct Resources {
     /// When bytes are fetched [default: lazy]
     #[arg(long)]
     pub fetch: Option<FetchMode>,
+    /// Those that came by another way than the command line.
+    #[arg(skip)]
+    pub declared: Vec<Declaration>,
 }
 
 #[derive(Args, Default)]

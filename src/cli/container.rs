@@ -131,11 +131,7 @@ pub fn environment_of(container: &ContainerView) -> Vec<(String, OsString)> {
 
 pub fn print_environment(client: &Client, id: String) -> Result<()> {
     for (name, value) in environment_of(&client.ask(&Request::View { id })?) {
-        let value = value.as_bytes();
-        let plain = value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+,:=@%#*".contains(byte));
-        let quoted =
-            || [b"'", &value.split(|byte| *byte == b'\'').collect::<Vec<_>>().join(&b"'\\''"[..])[..], b"'"].concat();
-        terminal::print([name.as_bytes(), b"=", &if plain { value.to_vec() } else { quoted() }].concat())?;
+        terminal::print([name.as_bytes(), b"=", &terminal::shell_word(value.as_bytes())].concat())?;
     }
     Ok(())
 }

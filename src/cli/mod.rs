@@ -1,6 +1,7 @@
 //! The `sidefs` command.
 
 mod arguments;
+mod binds;
 mod container;
 mod doctor;
 mod index;
@@ -14,6 +15,7 @@ mod reload;
 mod report;
 mod resources;
 mod run;
+mod slurm;
 mod stage;
 mod status;
 mod terminal;
@@ -68,7 +70,9 @@ fn dispatch(Arguments { mount, command }: Arguments) -> Result<ExitCode> {
             ContainerCommand::Remove { id, leftovers } => container::remove(&client()?, &id, &leftovers),
             ContainerCommand::List { json } => report::containers(&client()?, json),
             ContainerCommand::Env { id } => container::print_environment(&client()?, id),
+            ContainerCommand::Mounts { id, json } => binds::print(&client()?, id, json),
         },
+        Command::Slurm(hook) => slurm::run(&client()?, hook),
         Command::App(AppCommand::Finish { app, user }) => client()?.ask(&Request::FinishApp { app, user }),
         Command::Mount(arguments) => node::mount(arguments),
         Command::Unmount { directory, drain, force } => node::unmount(&directory, drain, force),

@@ -20,6 +20,7 @@ impl Resources {
         properties.warnings.iter().for_each(|warning| terminal::warning(warning));
 
         let mut declarations = properties.declarations(&base)?;
+        declarations.extend(self.declared.iter().cloned());
         for path in &self.manifest {
             declarations.extend(manifest::read(path, &base)?);
         }

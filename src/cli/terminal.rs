@@ -20,6 +20,14 @@ pub fn print_if_read(bytes: impl AsRef<[u8]>) -> Result<bool> {
     }
 }
 
+/// Quoted for a shell, where it needs to be.
+pub fn shell_word(word: &[u8]) -> Vec<u8> {
+    if word.iter().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+,:=@%#".contains(byte)) {
+        return word.to_vec();
+    }
+    [b"'", &word.split(|byte| *byte == b'\'').collect::<Vec<_>>().join(&b"'\\''"[..])[..], b"'"].concat()
+}
+
 pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(serde_json::to_string_pretty(value).map_err(Fault::other)?)
 }

@@ -33,6 +33,8 @@ pub struct ContainerView {
     pub user_classpath_first: bool,
     pub entries: Vec<EntryView>,
     pub problems: Vec<Problem>,
+    #[serde(default)]
+    pub finished: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -89,7 +91,8 @@ impl Containers {
             problems.extend(fault.map(|fault| Problem { fault: fault.during(entry.failed_to_fetch()), delivered }));
         }
         let (id, workdir, link_into) = (container.id.clone(), self.workdir(container), record.link_into.clone());
-        ContainerView { id, workdir, link_into, user_classpath_first: record.user_classpath_first, entries, problems }
+        let (user_classpath_first, finished) = (record.user_classpath_first, record.finished.is_some());
+        ContainerView { id, workdir, link_into, user_classpath_first, entries, problems, finished }
     }
 
     fn entry_view(

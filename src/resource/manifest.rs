@@ -47,7 +47,7 @@ pub fn read(path: &Path, base: &Path) -> Result<Vec<Declaration>> {
     parse(&text::read_file(path)?, base).during(|| format!("Invalid manifest `{}`", path.display()))
 }
 
-fn parse(json: &str, base: &Path) -> Result<Vec<Declaration>> {
+pub fn parse(json: &str, base: &Path) -> Result<Vec<Declaration>> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u64,

@@ -143,6 +143,7 @@ fn the_package_installs_runs_the_example_and_upgrades_under_a_running_node() {
     let build = format!("rm -f /etc/dpkg/dpkg.cfg.d/*; {REPOSITORY}/scripts/build-deb bin/sidefs .");
     let install = format!("dpkg --install {}", machine.sh(&build).ok());
     machine.sh(&format!("{install}; id sidefs")).ok();
+    machine.sh("cd /usr/lib/sidefs/slurm; ./task-prolog; test -x epilog").ok();
     assert!(machine.sh("man sidefs-container-create").ok().contains("--link-into"));
     let completion = machine.sh(". /usr/share/bash-completion/completions/sidefs; complete -p sidefs").ok();
     assert!(completion.contains("_sidefs"), "{completion}");

@@ -38,6 +38,13 @@ pub fn needs(programs: &[&str]) -> bool {
     missing.inspect(|program| skip(&format!("it needs `{program}`; `scripts/test` installs it"))).is_none()
 }
 
+/// The code block of a Markdown page that holds `text`, so that what the docs say is what is run.
+#[track_caller]
+pub fn example<'a>(page: &'a str, text: &str) -> &'a str {
+    let block = page.split("```").skip(1).step_by(2).find(|block| block.contains(text));
+    block.expect("the page should have this example").split_once('\n').unwrap().1
+}
+
 pub fn random_bytes(length: usize, seed: u64) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);

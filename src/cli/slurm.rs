@@ -1,0 +1,128 @@
+//! Slurm's task prolog and epilog. Both run as the job's user.
+//!
+//! The container is made in the task prolog because only that hook has the job's environment, with its credentials,
+//! and because its failure fails the job, where a failed prolog drains the node.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use super::arguments::{Owner, Resources, SlurmHook};
+use super::{container, output, terminal};
+use crate::container::{ContainerView, Leftovers, Summary, environment};
+use crate::control::{Client, Request};
+use crate::error::{Cause, During, Fault, Result};
+use crate::resource::{Declaration, manifest};
+use crate::{text, users};
+
+/// It holds the manifest itself: a file could be rewritten between the starts of two nodes.
+const MANIFEST: &str = "SIDEFS_MANIFEST";
+const HOW_TO_SUBMIT: &str = "Submit with `SIDEFS_MANIFEST=$(sidefs manifest --files ...) sbatch ...`";
+/// Slurm cuts a longer line of a task prolog's output, and takes the rest for the next line.
+const MAX_LINE_BYTES: usize = 4093;
+
+pub fn run(client: &Client, hook: SlurmHook) -> Result<()> {
+    match hook {
+        SlurmHook::TaskProlog { job } => {
+            let container = job_container(client, job).during(|| "Cannot give the job its sidefs entries")?;
+            export_variables(client, &container)
+        }
+        SlurmHook::Epilog { job, node, job_directory } => release(client, job, &node, job_directory.as_deref()),
+    }
+}
+
+fn application(job: u64) -> String {
+    format!("slurm-{job}")
+}
+
+/// The tasks of a job share one container on each node, which the first of them makes.
+fn job_container(client: &Client, job: u64) -> Result<ContainerView> {
+    let json = std::env::var(MANIFEST).unwrap_or_default();
+    let restarts: u32 = std::env::var("SLURM_RESTART_COUNT").ok().and_then(|it| it.parse().ok()).unwrap_or(0);
+    // The digest gives a step with another manifest its own container, and keeps others from guessing the id.
+    let id = format!("{}.{restarts}-{:.10}", application(job), text::sha256(json.as_bytes())?);
+    let existing = || client.ask::<ContainerView>(&Request::View { id: id.clone() });
+    match existing() {
+        Ok(container) if !container.finished => return Ok(container),
+        Err(fault) if fault.cause != Cause::Missing => return Err(fault),
+        _ => {}
+    }
+    let resources = Resources { declared: pinned_declarations(&json)?, ..Resources::default() };
+    let owner = Owner { app: Some(application(job)), user: None };
+    container::create(client, Some(id.clone()), &resources, &owner, None, false)
+        // Another task may have been quicker.
+        .or_else(|fault| existing().ok().filter(|container| !container.finished).ok_or(fault))
+}
+
+/// Nodes do not talk to each other, so only pins can make them agree on a version.
+fn pinned_declarations(json: &str) -> Result<Vec<Declaration>> {
+    if !json.trim_start().starts_with('{') {
+        let problem = if json.is_empty() {
+            "is empty, as it is when `sidefs manifest` fails"
+        } else {
+            "is not a manifest's JSON"
+        };
+        return Err(Fault::other(format!("`{MANIFEST}` {problem}")).hint(HOW_TO_SUBMIT));
+    }
+    let base = std::env::current_dir().unwrap_or_default();
+    let declarations = manifest::parse(json, &base).during(|| format!("invalid `{MANIFEST}`"))?;
+    match declarations.iter().find(|it| !it.pin.names_a_version() && it.pin.sha256.is_none()) {
+        Some(loose) => {
+            Err(Fault::other(format!("`{}` is not pinned, so nodes could see different versions", loose.uri))
+                .hint(format!("{HOW_TO_SUBMIT}, adding `--checksum` if the source tells no version")))
+        }
+        None => Ok(declarations),
+    }
+}
+
+/// `None` if Slurm would not read the line back as it was meant. It knows no quoting.
+fn export_line(name: &str, value: &OsStr) -> Option<Vec<u8>> {
+    let line = [b"export ", name.as_bytes(), b"=", value.as_bytes()].concat();
+    (line.len() <= MAX_LINE_BYTES && !line.contains(&b'\n')).then_some(line)
+}
+
+fn export_variables(client: &Client, container: &ContainerView) -> Result<()> {
+    // A step inherits the batch script's, whose paths are another node's.
+    if std::env::var_os("SIDEFS_WORKDIR").is_some() {
+        environment::property_names().try_for_each(|name| terminal::print(format!("unset {name}")))?;
+    }
+    let mut variables = container::environment_of(container);
+    variables.push(("SIDEFS_MOUNT".to_owned(), client.directory.clone().into()));
+    let mut omitted = Vec::new();
+    for (name, value) in &variables {
+        match export_line(name, value) {
+            Some(line) => terminal::print(line)?,
+            None => omitted.push(name.as_str()),
+        }
+    }
+    // A warning lands in the job's standard output, which is too high a price for Hadoop's properties.
+    omitted.retain(|name| environment::property_names().all(|property| property != *name));
+    if !omitted.is_empty() && std::env::var_os("SLURM_LOCALID").is_none_or(|rank| rank == "0") {
+        terminal::warning(&format!(
+            "Slurm cannot pass on these values, for their length or a newline: {}",
+            omitted.join(", ")
+        ));
+        terminal::note("hint: In the task, run `set -a; eval \"$(sidefs container env \"${SIDEFS_WORKDIR##*/}\")\"`");
+    }
+    Ok(())
+}
+
+/// Everything is released before anything is moved, since a move may be slow and be cut short.
+fn release(client: &Client, job: u64, node: &Path, job_directory: Option<&Path>) -> Result<()> {
+    let (app, user) = (application(job), users::name_of(rustix::process::geteuid().as_raw()));
+    let mut containers: Vec<Summary> = client.ask(&Request::Containers)?;
+    containers.retain(|container| container.app == app && container.user == user);
+    let endings: Vec<_> = containers.iter().map(|it| container::end(client, &it.id, Leftovers::Keep)).collect();
+    let mut results = vec![client.ask(&Request::FinishApp { app, user: Some(user) })];
+    results.extend(endings.into_iter().map(|ending| {
+        let Some(answer) = ending?.filter(|answer| !answer.value.leftovers.is_empty()) else { return Ok(()) };
+        let id = &answer.value.holder;
+        let directory = job_directory
+            .ok_or_else(|| Fault::other(format!("Slurm names no directory for the job; its output stays in `{id}`")))?;
+        output::deliver(client, &answer.value, answer.descriptor, &directory.join(format!("sidefs-{id}")).join(node))
+    }));
+    let mut faults = results.into_iter().filter_map(Result::err);
+    let returned = faults.next_back();
+    faults.for_each(|fault| terminal::error(&fault));
+    returned.map_or(Ok(()), Err)
+}
