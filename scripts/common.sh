@@ -23,6 +23,14 @@ install_programs() {
     [ ${#missing[@]} = 0 ] || install_packages "${missing[@]}"
 }
 
+# Takes a directory for a virtual environment, then PyPI packages, the last of which has a program of its own name.
+install_python_programs() {
+    [ ! -x "$1/bin/${*: -1}" ] || return 0
+    python3 -c 'import ensurepip' 2> /dev/null || install_packages python3-venv
+    python3 -m venv "$1"
+    "$1/bin/pip" install --quiet "${@:2}"
+}
+
 # Prints the path of a micromamba: the one on the PATH, else conda-forge's build, fetched into target/.
 find_micromamba() {
     local home=$PWD/target/micromamba platform
