@@ -1,8 +1,10 @@
 //! sidefs beside its peers, in turn, on a shaped loopback link. Run it through `scripts/bench`, which makes the inputs.
 //!
-//! Arguments choose sections by name; `ROUNDS` sets how many runs each median is taken of.
+//! Arguments choose sections by name; `ROUNDS` sets how many runs each median is taken of. `wide` stands for all the
+//! sections of that module, whose peers are stopped after `PEER_LIMIT` seconds.
 #![allow(clippy::unwrap_used)]
 
+mod chart;
 mod cold;
 #[allow(dead_code, reason = "shared with the tests")]
 #[path = "../../tests/sources/hadoop_cluster.rs"]
@@ -17,6 +19,7 @@ mod sources;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod warm;
+mod wide;
 
 use std::path::PathBuf;
 
@@ -26,7 +29,7 @@ const JOB: &str = "venv/bin/python -c 'import numpy, pandas'";
 const BIG_BYTES: u64 = 1 << 30;
 
 pub struct Inputs {
-    /// Holds `env.tgz`, `env.zip` and `big`.
+    /// Holds what `scripts/build-bench-inputs` makes.
     directory: PathBuf,
     store: Origin,
 }
@@ -38,7 +41,11 @@ fn main() {
     let store = Origin::serving(&directory, Quirks { link: Some(Link::STORE), ..Quirks::default() });
     let inputs = Inputs { directory, store };
     let sections: [(&str, Section); 12] = [
-        ("cold-env", cold::environment),
+        ("cold-env", |inputs| {
+            chart::draw("cold-env.svg", "From an empty cache to a finished import of numpy and pandas", || {
+                cold::environment(inputs)
+            })
+        }),
         ("cold-file", cold::whole_file),
         ("cold-seek", cold::seek),
         ("crowd", cold::crowd),
@@ -51,8 +58,12 @@ fn main() {
         ("hdfs", sources::hdfs),
         ("s3", sources::s3),
     ];
-    let wanted: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
-    let names = sections.map(|(name, _)| name);
+    let sections = [sections.as_slice(), wide::SECTIONS].concat();
+    let mut wanted: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    if wanted.extract_if(.., |name| name == "wide").count() > 0 {
+        wanted.extend(wide::SECTIONS.iter().map(|(name, _)| (*name).to_owned()));
+    }
+    let names: Vec<&str> = sections.iter().map(|(name, _)| *name).collect();
     assert!(wanted.iter().all(|name| names.contains(&name.as_str())), "the sections are {names:?}");
     measure::print_header();
     for (_, section) in sections.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|it| it == name)) {

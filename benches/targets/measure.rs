@@ -2,9 +2,7 @@
 
 use std::time::Instant;
 
-use crate::support::{Node, Origin, Run, children, shell};
-
-const MIB: f64 = (1 << 20) as f64;
+use crate::support::{Node, Origin, Run, shell};
 
 #[derive(Clone, Copy, Default)]
 pub struct Sample {
@@ -40,10 +38,12 @@ pub fn medians<const N: usize>(rounds: usize, contenders: [&dyn Fn() -> Sample; 
     for _ in 0..rounds {
         samples.iter_mut().zip(contenders).for_each(|(samples, contender)| samples.push(contender()));
     }
-    samples.map(|mut samples: Vec<Sample>| {
-        samples.sort_by(|left, right| left.seconds.total_cmp(&right.seconds));
-        samples[samples.len() / 2]
-    })
+    samples.map(|samples| median(samples).unwrap())
+}
+
+pub fn median(mut samples: Vec<Sample>) -> Option<Sample> {
+    samples.sort_by(|left, right| left.seconds.total_cmp(&right.seconds));
+    samples.get(samples.len() / 2).copied()
 }
 
 pub enum Target {
@@ -58,6 +58,9 @@ pub fn print_header() {
 }
 
 pub fn print_row(work: &str, sample: Option<Sample>, result: &str, target: Option<(&str, bool)>) {
+    if let Some(sample) = sample {
+        crate::chart::note(work, sample.seconds);
+    }
     let time = sample.map_or(String::new(), |Sample { seconds, .. }| match seconds {
         ..0.1 => format!("{:.1} ms", seconds * 1000.0),
         _ => format!("{seconds:.2} s"),
@@ -82,13 +85,8 @@ pub fn print_ratio(work: &str, ours: Sample, reference: Sample, target: Target) 
     print_row(&format!("**{work}**"), Some(ours), &result, Some((&format!("{target}x"), met)));
 }
 
-/// The sum of each node process's own peak, which is more than they ever had at once.
 pub fn print_memory(node: &Node, limit_mib: f64) {
-    let status = node.status();
-    let (server, supervisor) = (status["pid"].as_i64().unwrap(), status["supervisor_pid"].as_i64().unwrap());
-    let peak =
-        |pid: i64| shell(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{pid}/status")).ok().parse::<f64>().unwrap();
-    let mib = [server, supervisor].into_iter().chain(children(server)).map(peak).sum::<f64>() * 1024.0 / MIB;
+    let mib = node.peak_mib();
     print_row(
         "Peak memory of the node in this",
         None,

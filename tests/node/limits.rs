@@ -5,13 +5,6 @@ use std::os::unix::net::UnixStream;
 
 use crate::support::*;
 
-fn peak_mib(node: &Node) -> u64 {
-    let server = node.server_pid();
-    let peak =
-        |pid| shell(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{pid}/status")).ok().parse::<u64>().unwrap() >> 10;
-    children(server).into_iter().chain([server]).map(peak).sum()
-}
-
 #[test]
 fn archives_past_a_limit_are_refused_by_their_headers() {
     let node = Node::start();
@@ -44,7 +37,7 @@ fn archives_past_a_limit_are_refused_by_their_headers() {
         node.write("a", archive);
         node.sh("sidefs prefetch --archives a").fails(&[limit]);
     }
-    assert!(peak_mib(&node) < 150);
+    assert!(node.peak_mib() < 150.0);
 }
 
 #[test]
@@ -58,7 +51,7 @@ fn jobs_past_a_limit_are_refused_before_any_source_is_asked() {
     node.write("m.json", format!("{{\"version\": 1, \"resources\": [{}]}}", items.join(",")));
     node.sh("sidefs run --manifest m.json -- true").exits(125).says(&["at most 20000 entries"]);
     node.sh("truncate -s 2T big; sidefs run --fetch demand --files big -- true").exits(125).says(&["1 TiB"]);
-    assert!(origin.requests() == 0 && peak_mib(&node) < 150);
+    assert!(origin.requests() == 0 && node.peak_mib() < 150.0);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{Run, shell, signal};
+use super::{Run, children, shell, signal};
 
 /// A node still running after this long is killed, which turns a hung test into a failed one.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -36,19 +36,27 @@ impl User {
 pub struct Sandbox {
     directory: tempfile::TempDir,
     pub environment: Vec<(String, String)>,
+    owner: Option<User>,
 }
 
 impl Sandbox {
     pub fn new() -> Self {
         let directory = tempfile::Builder::new().prefix("sidefs-test-").tempdir_in("/tmp").unwrap();
         std::fs::set_permissions(directory.path(), std::fs::Permissions::from_mode(0o755)).unwrap();
-        let sandbox = Self { directory, environment: Vec::new() };
+        let sandbox = Self { directory, environment: Vec::new(), owner: None };
         std::fs::create_dir(sandbox.path("bin")).unwrap();
         // Other users may not be able to reach the build directory. Copying in this process would race with forks.
         let (built, reachable) = (env!("CARGO_BIN_EXE_sidefs"), sandbox.path("bin/sidefs"));
         if std::fs::hard_link(built, &reachable).is_err() {
             Command::new("cp").arg(built).arg(reachable).ok();
         }
+        sandbox
+    }
+
+    /// Its commands run as `owner`, so a node started in it is rootless. That takes [`private_mounts_with_fuse`].
+    pub fn owned_by(owner: User) -> Self {
+        let (sandbox, (uid, gid)) = (Self { owner: Some(owner), ..Self::new() }, owner.ids());
+        std::os::unix::fs::chown(sandbox.path(""), Some(uid), Some(gid)).unwrap();
         sandbox
     }
 
@@ -73,6 +81,9 @@ impl Sandbox {
             .env("TZ", "UTC")
             .env("LANG", "C.UTF-8");
         command.envs(self.environment.iter().cloned()).current_dir(self.directory.path());
+        if let Some((uid, gid)) = self.owner.map(User::ids) {
+            command.uid(uid).gid(gid);
+        }
         command
     }
 
@@ -167,6 +178,13 @@ impl Node {
 
     pub fn server_pid(&self) -> i64 {
         self.status()["pid"].as_i64().unwrap()
+    }
+
+    /// The sum of each process's own peak of resident memory, which is more than they ever had at once.
+    pub fn peak_mib(&self) -> f64 {
+        let (server, supervisor) = (self.server_pid(), self.supervisor.load(Ordering::Relaxed));
+        let peak_kib = |pid| shell(&format!("awk '/VmHWM/ {{ print $2 }}' /proc/{pid}/status")).ok().parse::<f64>();
+        [server, supervisor].into_iter().chain(children(server)).map(|pid| peak_kib(pid).unwrap() / 1024.0).sum()
     }
 
     /// `sidefs container create`, with `options` read by a shell. Returns the working directory.

@@ -38,6 +38,8 @@ pub struct Quirks {
     pub weak_etag: bool,
     pub refuses_head: bool,
     pub no_length: bool,
+    /// Answers `/` with a page of links, which rclone needs.
+    pub lists_files: bool,
     pub link: Option<Link>,
 }
 
@@ -207,6 +209,14 @@ impl Shared {
 
     /// Whether the connection can be used again.
     fn respond(&self, request: &Request, mut connection: &TcpStream) -> io::Result<bool> {
+        if self.quirks.lists_files && request.is_get && request.target == "/" {
+            let names = self.root.read_dir()?.flatten().map(|entry| entry.file_name());
+            let page: String = names.map(|name| format!("<a href='{}'></a>", name.display())).collect();
+            let headers = format!("Content-Type: text/html\r\nContent-Length: {}", page.len());
+            return connection
+                .write_all(format!("HTTP/1.1 200 X\r\n{headers}\r\n\r\n{page}").as_bytes())
+                .map(|()| true);
+        }
         let mut empty = |status: u16, extra: &str| {
             connection
                 .write_all(format!("HTTP/1.1 {status} X\r\n{extra}Content-Length: 0\r\n\r\n").as_bytes())
