@@ -10,8 +10,7 @@ use crate::measure::*;
 use crate::support::{Origin, Quirks};
 
 /// A way whose first cold pass takes longer than this is not run again.
-const SLOW_PEER_SECONDS: f64 = 3.0;
-const SLOW_SECONDS: f64 = 8.0;
+const SLOW_SECONDS: f64 = 3.0;
 
 /// All the trials of one way.
 pub struct Record {
@@ -21,8 +20,7 @@ pub struct Record {
 
 impl Record {
     fn is_slow(&self) -> bool {
-        let most = if self.way.is_ours() { SLOW_SECONDS } else { SLOW_PEER_SECONDS };
-        self.trials.iter().any(|trial| trial.cold.is_none_or(|cold| cold.seconds > most))
+        self.trials.iter().any(|trial| trial.cold.is_none_or(|cold| cold.seconds > SLOW_SECONDS))
     }
 
     fn cold(&self) -> Option<Sample> {

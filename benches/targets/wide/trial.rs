@@ -7,6 +7,7 @@ use super::{Case, Passes};
 use crate::measure::*;
 use crate::support::{Node, Origin, Run, Sandbox, User};
 
+const PEER_LIMIT_SECONDS: u64 = 10;
 const OUR_LIMIT_SECONDS: u64 = 120;
 const WARM_PASSES: usize = 9;
 /// No further warm pass starts after this long.
@@ -29,7 +30,7 @@ pub struct Stage<'a> {
 }
 
 pub fn limit_seconds(way: Way) -> u64 {
-    let peers = std::env::var("PEER_LIMIT").map_or(15, |seconds| seconds.parse().unwrap());
+    let peers = std::env::var("PEER_LIMIT").map_or(PEER_LIMIT_SECONDS, |seconds| seconds.parse().unwrap());
     if way.is_ours() || way.kind == Kind::Local { OUR_LIMIT_SECONDS.max(peers) } else { peers }
 }
 
