@@ -6,38 +6,14 @@ use std::os::unix::fs::FileExt;
 
 use crate::measure::*;
 use crate::support::{Link, Node, Run};
-use crate::{BIG_BYTES, Inputs, JOB};
+use crate::{BIG_BYTES, Inputs};
 
 /// Times `script` in an empty directory, with an empty cache.
 pub fn run(inputs: &Inputs, node: &Node, script: &str) -> Sample {
-    node.sh("sidefs cache clean; rm -rf work; mkdir -p work/venv").ok();
+    // Transfers that outlive the last task must not be counted for this one.
+    node.sh("sleep 0.2; sidefs cache clean; rm -rf work; mkdir -p work/venv").ok();
     settle();
     counted(&inputs.store, || drop(node.sh(&format!("cd work; {script}")).ok()))
-}
-
-pub fn environment(inputs: &Inputs) {
-    let (node, tgz, zip) = (Node::start(), inputs.store.url("env.tgz"), inputs.store.url("env.zip"));
-    let cold = |script: String| run(inputs, &node, &script);
-    let [pipe, ours_tgz, ours_zip] = medians(
-        rounds(),
-        [
-            &|| cold(format!("curl -sf {tgz} | igzip -dc | tar -xC venv; {JOB}")),
-            &|| cold(format!("sidefs run --archives {tgz}#venv -- {JOB}")),
-            &|| cold(format!("sidefs run --archives {zip}#venv -- {JOB}")),
-        ],
-    );
-    let [gzip, fuse_zip] = medians(
-        rounds().div_ceil(2),
-        [&|| cold(format!("curl -sf {tgz} | gzip -dc | tar -xC venv; {JOB}")), &|| {
-            cold(format!("curl -sfO {zip}; fuse-zip -r env.zip venv; trap 'fusermount3 -uz venv' EXIT; {JOB}"))
-        }],
-    );
-    print_peer("Cold ENV to JOB done: `curl`, `igzip` and `tar` in a pipe", pipe);
-    print_ratio("sidefs, tgz", ours_tgz, pipe, Target::Faster(1.3));
-    print_ratio("sidefs, zip", ours_zip, pipe, Target::Faster(1.7));
-    print_peer("`curl`, `gzip` and `tar` in a pipe, as YARN unpacks", gzip);
-    print_peer("`curl`, then `fuse-zip`", fuse_zip);
-    print_memory(&node, 300.0);
 }
 
 pub fn whole_file(inputs: &Inputs) {
@@ -71,27 +47,30 @@ pub fn whole_file(inputs: &Inputs) {
 pub fn seek(inputs: &Inputs) {
     let (node, random) = (Node::start(), RefCell::new(fastrand::Rng::with_seed(1)));
     let source = File::open(inputs.directory.join("big")).unwrap();
-    let read_somewhere = || {
-        let (workdir, offset) =
-            (node.create(&format!("--files {}", inputs.store.url("big"))), random.borrow_mut().u64(..BIG_BYTES - 4096));
-        let (mut expected, mut actual) = ([0; 4096], [0; 4096]);
-        source.read_exact_at(&mut expected, offset).unwrap();
-        let sample = counted(&inputs.store, || {
-            File::open(workdir.join("big")).unwrap().read_exact_at(&mut actual, offset).unwrap()
-        });
-        assert!(expected == actual);
-        node.remove(&workdir);
-        node.sh("sleep 0.3; sidefs cache clean").ok();
-        sample
-    };
-    let [ours] = medians(3 * rounds(), [&read_somewhere]);
-    let trips = ours.seconds / Link::STORE.first_byte.as_secs_f64();
-    print_row(
-        "**Cold 1 GiB file: open, and read 4 KiB anywhere**",
-        Some(ours),
-        &format!("{trips:.1} round trips"),
-        Some(("4", trips <= 4.0)),
-    );
+    let cases = [
+        ("1 GiB file", "--files", "big#model", "model", 1, Some(4.0)),
+        ("4 GiB member of an indexed tgz", "--archives", "model.tgz.sidefs#e", "e/model", 4, None),
+        ("4 GiB member stored in a zip", "--archives", "model.zip#e", "e/model", 4, None),
+    ];
+    for (what, option, name, path, copies, target) in cases {
+        let read_somewhere = || {
+            let workdir = node.create(&format!("{option} {}", inputs.store.url(name)));
+            let offset = random.borrow_mut().u64(..copies * BIG_BYTES / 4096) * 4096;
+            let (mut expected, mut actual) = ([0; 4096], [0; 4096]);
+            source.read_exact_at(&mut expected, offset % BIG_BYTES).unwrap();
+            let read = || File::open(workdir.join(path)).unwrap().read_exact_at(&mut actual, offset).unwrap();
+            let sample = counted(&inputs.store, read);
+            assert!(expected == actual);
+            node.remove(&workdir);
+            node.sh("sleep 0.3; sidefs cache clean").ok();
+            sample
+        };
+        let [ours] = medians(3 * rounds(), [&read_somewhere]);
+        let trips = ours.seconds / Link::STORE.first_byte.as_secs_f64();
+        let (work, shown) =
+            (format!("**Cold {what}: open, and read 4 KiB anywhere**"), target.unwrap_or(0.0).to_string());
+        print_row(&work, Some(ours), &format!("{trips:.1} round trips"), target.map(|most| (&*shown, trips <= most)));
+    }
 }
 
 pub fn crowd(inputs: &Inputs) {

@@ -6,6 +6,7 @@
 
 mod chart;
 mod cold;
+mod environment;
 #[allow(dead_code, reason = "shared with the tests")]
 #[path = "../../tests/sources/hadoop_cluster.rs"]
 mod hadoop_cluster;
@@ -40,12 +41,10 @@ fn main() {
     let directory = PathBuf::from(std::env::var_os("SIDEFS_BENCH_INPUTS").expect("run this through `scripts/bench`"));
     let store = Origin::serving(&directory, Quirks { link: Some(Link::STORE), ..Quirks::default() });
     let inputs = Inputs { directory, store };
-    let sections: [(&str, Section); 12] = [
-        ("cold-env", |inputs| {
-            chart::draw("cold-env.svg", "From an empty cache to a finished import of numpy and pandas", || {
-                cold::environment(inputs)
-            })
-        }),
+    let sections: [(&str, Section); 14] = [
+        ("cold-env", environment::job),
+        ("cold-start", environment::interpreter),
+        ("cold-all", environment::every_byte),
         ("cold-file", cold::whole_file),
         ("cold-seek", cold::seek),
         ("crowd", cold::crowd),

@@ -18,9 +18,9 @@ pub fn timed(work: impl FnOnce()) -> Sample {
 }
 
 pub fn counted(origin: &Origin, work: impl FnOnce()) -> Sample {
-    let (requests, bytes) = (origin.requests(), origin.bytes_sent());
-    let sample = timed(work);
-    Sample { traffic: Some((origin.requests() - requests, origin.bytes_sent() - bytes)), ..sample }
+    let mut sample = Sample::default();
+    let traffic = Some(origin.traffic(|| sample = timed(work)));
+    Sample { traffic, ..sample }
 }
 
 /// So that one contender's writes are not flushed on the next one's time.

@@ -48,8 +48,8 @@ pub fn environment(inputs: &Inputs) {
         settle();
         let [disk, ours_tgz, ours_zip] = medians(3 * rounds(), contenders);
         print_peer(&format!("Warm {name}: local disk"), disk);
-        print_ratio("sidefs, tgz", ours_tgz, disk, Target::Within(1.15));
-        print_ratio("sidefs, zip", ours_zip, disk, Target::Within(1.15));
+        print_ratio("sidefs, tgz", ours_tgz, disk, Target::Within(1.1));
+        print_ratio("sidefs, zip", ours_zip, disk, Target::Within(1.1));
     }
     print_memory(&node, 300.0);
 }
@@ -62,5 +62,5 @@ pub fn whole_file(inputs: &Inputs) {
     let read = |path: PathBuf| timed(|| read_all(&path, &mut vec![0; 1 << 20]));
     let [disk, ours] = medians(3 * rounds(), [&|| read(node.path("big")), &|| read(workdir.join("big"))]);
     print_peer("Warm 1 GiB read: local disk", disk);
-    print_ratio("sidefs", ours, disk, Target::Within(1.15));
+    print_ratio("sidefs", ours, disk, Target::Within(1.1));
 }

@@ -55,7 +55,7 @@ impl Case {
     }
 }
 
-const ARCHIVE_WAYS: &[Way] = &[LOCAL_TREE, PIPE, UNZIP, SQUASHFUSE, FUSE_ZIP, RATARMOUNT, TGZ, ZIP];
+const ARCHIVE_WAYS: &[Way] = &[LOCAL_TREE, PIPE, UNZIP, SQUASHFUSE, FUSE_ZIP, RATARMOUNT, TGZ, ZIP, INDEXED];
 const CROWDED_WAYS: &[Way] = &[LOCAL_TREE, PIPE, SQUASHFUSE, FUSE_ZIP, TGZ, ZIP];
 
 const JDK: Case = case(
@@ -83,7 +83,8 @@ const JARS: Case = case(
 
 /// Lists every member, and reads one in a thousand.
 const SURVEY: &str = "find data/ -type f -name '*777' -exec cat {} + | sort | cksum";
-const MILLION: Case = case("a million members", "million", CROWDED_WAYS, SURVEY);
+const MILLION: Case =
+    case("a million members", "million", &[LOCAL_TREE, PIPE, SQUASHFUSE, FUSE_ZIP, TGZ, ZIP, INDEXED], SURVEY);
 const FLAT: Case = case("100,000 members in one directory", "flat", CROWDED_WAYS, SURVEY);
 
 const ENTRIES: Case = case(
@@ -103,7 +104,7 @@ const MODEL: Case = case(
 const ENV: Case = case(
     "ENV to JOB done",
     "env",
-    &[LOCAL_TREE, PIPE, SQUASHFUSE, TGZ, ZIP],
+    &[LOCAL_TREE, PIPE, SQUASHFUSE, TGZ, ZIP, INDEXED],
     "data/bin/python -Bc 'import numpy, pandas; print(numpy.__version__, pandas.__version__)'",
 );
 const BIG: Case = case("`cksum` of a 1 GiB file", "big", &[LOCAL_FILES, RCLONE_COPY, FILES], "cksum big");

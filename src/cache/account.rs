@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
+use super::siblings::Siblings;
 use super::{Cache, Disk, Record, record};
 use crate::error::{Cause, Result};
 use crate::fetch::{Measurement, Sponsor};
@@ -17,6 +18,8 @@ pub struct Holder {
     pub access: Access,
     pub wants_all: bool,
     pub retired: bool,
+    /// Present until the resource is first opened.
+    pub siblings: Option<Arc<Siblings>>,
 }
 
 pub struct Account {
@@ -65,6 +68,14 @@ impl Account {
 
     pub(super) fn add_holder(&self, holder: Holder) {
         self.holders.lock().push(holder);
+    }
+
+    pub(super) fn set_siblings(&self, id: u64, siblings: &Arc<Siblings>) {
+        self.holders.lock().iter_mut().filter(|it| it.id == id).for_each(|it| it.siblings = Some(siblings.clone()));
+    }
+
+    pub(super) fn take_siblings(&self) -> Vec<Arc<Siblings>> {
+        self.holders.lock().iter_mut().filter_map(|holder| holder.siblings.take()).collect()
     }
 
     pub(super) fn retire_holder(&self, id: u64) -> bool {

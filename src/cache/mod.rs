@@ -14,6 +14,7 @@ mod progress;
 mod record;
 mod resolve;
 mod resource;
+mod siblings;
 mod wildcard;
 
 use std::collections::HashMap;
@@ -28,6 +29,7 @@ pub use progress::{Awaited, Progress};
 pub use record::Record;
 pub use resolve::Requester;
 pub use resource::{Resource, State};
+pub use siblings::link_siblings;
 
 use self::account::Holder;
 use self::index::Index;
@@ -230,6 +232,7 @@ impl Cache {
                 access: access.clone(),
                 wants_all: fetch != FetchMode::Demand,
                 retired: false,
+                siblings: None,
             });
             Hold { cache: self.clone(), resource: resource.clone(), private_because: None, id }
         })

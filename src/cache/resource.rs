@@ -152,6 +152,7 @@ impl Resource {
 
     /// Returns the cache file if it is whole.
     pub async fn open(&self) -> Result<Option<File>> {
+        self.account.take_siblings().iter().for_each(|siblings| siblings.note_open());
         self.serve(Attempt::Open, |content| async move { content.blob().open().await }).await
     }
 

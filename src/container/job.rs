@@ -9,13 +9,13 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::Entry;
-use crate::cache::{Cache, Hold, Requester};
+use crate::cache::{Cache, Hold, Requester, link_siblings};
 use crate::error::{During, Fault, Result};
 use crate::resource::{Declaration, FetchMode, Limits, name};
 
 const MAX_ENTRIES: usize = 20_000;
-const PARALLEL_CHECKS: usize = 32;
-const PARALLEL_FETCHES: usize = 16;
+const PARALLEL_CHECKS: usize = 128;
+const PARALLEL_FETCHES: usize = 64;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Job {
@@ -110,6 +110,7 @@ pub async fn bind(cache: &Arc<Cache>, job: &Job, requester: &Requester) -> Resul
     }
     cache.check_room(pairs().filter(|(entry, _)| entry.fetch != FetchMode::Demand).map(|(_, hold)| hold))?;
     pairs().filter(|(entry, _)| entry.fetch == FetchMode::Background).for_each(|(_, hold)| hold.resource.touch());
+    link_siblings(pairs().filter(|(entry, _)| entry.fetch == FetchMode::Lazy).map(|(_, hold)| hold));
     let eager = pairs().filter(|(entry, _)| entry.fetch == FetchMode::Eager);
     let finish = |(entry, hold): (&Entry, &Hold)| {
         let (resource, action) = (hold.resource.clone(), entry.failed_to_fetch());

@@ -245,6 +245,11 @@ impl Blob {
         !self.state.lock().wants.is_empty() || self.sponsor.is_held()
     }
 
+    pub(super) fn note_latency(&self, latency: Duration) {
+        self.sponsor.measure(super::Measurement::FirstBytes(latency));
+        self.state.lock().schedule.note_latency(latency);
+    }
+
     pub(super) fn progressed(self: &Arc<Self>) {
         self.advance(|state| state.fault = None);
     }

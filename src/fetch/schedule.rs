@@ -1,7 +1,8 @@
 //! Which bytes to fetch next. No I/O happens here.
 
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
+use std::time::Duration;
 
 use rangemap::RangeSet;
 
@@ -17,7 +18,9 @@ const MAX_READAHEAD: u64 = 64 << 20;
 const MAX_URGENT: u64 = 64 << 20;
 const SPOT_RADIUS: u64 = 3 << 20;
 const SPOT_LANES: usize = 12;
-const FILL_LANES: usize = 6;
+/// A lane is idle for one round trip of each piece, so a distant source needs more of them.
+const FILL_LANES: RangeInclusive<usize> = 6..=14;
+const LATENCY_PER_LANE: Duration = Duration::from_millis(7);
 const PLAN_LANES: usize = 12;
 const MAX_LANES: usize = 16;
 /// Planned ranges this close come in one request, up to the length of a piece.
@@ -29,6 +32,8 @@ pub struct Schedule {
     /// What running lanes were given.
     claimed: RangeSet<u64>,
     pub lanes: usize,
+    /// The shortest wait for a first byte so far.
+    latency: Option<Duration>,
     /// The fill goes on from the latest miss, since neighbours are read together.
     cursor: u64,
     /// Starts small, so that the first bytes and early misses do not queue behind bulk.
@@ -48,6 +53,7 @@ impl Schedule {
             size,
             claimed: RangeSet::new(),
             lanes: 0,
+            latency: None,
             cursor: 0,
             piece: MIN_PIECE,
             run: 0..0,
@@ -63,6 +69,15 @@ impl Schedule {
         self.run = if continues { self.run.start..self.run.end.max(read.end) } else { read.clone() };
         let length = if read.start > self.run.start { (self.run.end - self.run.start).min(MAX_READAHEAD) } else { 0 };
         self.ahead = self.run.end..self.size.min(self.run.end + length);
+    }
+
+    pub fn note_latency(&mut self, latency: Duration) {
+        self.latency = Some(self.latency.map_or(latency, |least| least.min(latency)));
+    }
+
+    fn fill_lanes(&self) -> usize {
+        let lanes = self.latency.unwrap_or_default().div_duration_f64(LATENCY_PER_LANE) as usize;
+        lanes.clamp(*FILL_LANES.start(), *FILL_LANES.end())
     }
 
     pub fn note_spot(&mut self, read: &Range<u64>) {
@@ -135,7 +150,7 @@ impl Schedule {
         if let Some(gap) = (background && self.lanes < PLAN_LANES).then(|| self.next_planned(written)).flatten() {
             return Some(gap);
         }
-        if self.lanes >= FILL_LANES {
+        if self.lanes >= self.fill_lanes() {
             return None;
         }
         let optional = [(background, self.ahead.clone()), (fill, self.cursor..self.size), (fill, 0..self.cursor)];
@@ -143,7 +158,7 @@ impl Schedule {
         let gap = candidates.find_map(|range| self.first_gap(written, &range))?;
         // Near the end, pieces shrink so that all lanes finish together.
         let missing: u64 = written.gaps(&(0..self.size)).map(|gap| gap.end - gap.start).sum();
-        let share = (missing / FILL_LANES as u64).next_multiple_of(ALIGNMENT).max(SMALL_FILE);
+        let share = (missing / self.fill_lanes() as u64).next_multiple_of(ALIGNMENT).max(SMALL_FILE);
         let length = if self.size <= SMALL_FILE { SMALL_FILE } else { self.piece.min(share) };
         self.piece = (self.piece * 2).min(MAX_PIECE);
         Some(cut(gap, length))

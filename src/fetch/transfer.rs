@@ -75,7 +75,7 @@ impl Blob {
                 Event::Done(outcome) => break stopped.map_or(outcome, Err)?,
                 Event::Wrote(piece) if gaps.iter().any(|gap| contains(gap, &piece.range)) => {
                     if let Some(asked) = asked.take() {
-                        self.sponsor.measure(Measurement::FirstBytes(asked.elapsed()));
+                        self.note_latency(asked.elapsed());
                     }
                     let length = piece.range.end - piece.range.start;
                     self.sponsor.measure(Measurement::Fetched(length));

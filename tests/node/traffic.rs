@@ -51,5 +51,13 @@ fn a_small_file_costs_one_request_for_its_bytes_and_one_for_their_proof() {
     let mut workdir = Default::default();
     let (requests, bytes) = origin.traffic(|| workdir = node.create(&format!("--files {}", urls.join(","))));
     assert!(requests <= 2 * 50 && bytes == 0, "{requests} requests and {bytes} bytes");
-    assert_eq!(origin.traffic(|| drop(node.sh("cat f*").current_dir(&workdir).ok())), (2 * 50, 50_000));
+    let cat = |files: &str| drop(node.sh(&format!("cat {files}; sleep 0.2")).current_dir(&workdir).ok());
+    assert_eq!(origin.traffic(|| cat("f? f? f10")), (2 * 11, 11_000));
+    // A task that has opened this many is taken to want them all.
+    let rest = origin.traffic(|| {
+        cat("f11");
+        eventually("the others are fetched", || node.resources().iter().all(|it| it["state"] == "complete"));
+        cat("f*");
+    });
+    assert_eq!(rest, (2 * 39, 39_000));
 }

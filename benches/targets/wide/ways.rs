@@ -43,6 +43,7 @@ pub const LOCAL_SCRATCH: Way = way(Kind::Local, "local disk", "mkdir task");
 
 pub const TGZ: Way = way(Kind::Sidefs, "sidefs, tgz", "--archives $ROOT$NAME.tgz#data");
 pub const ZIP: Way = way(Kind::Sidefs, "sidefs, zip", "--archives $ROOT$NAME.zip#data");
+pub const INDEXED: Way = way(Kind::Sidefs, "sidefs, indexed tgz", "--archives $ROOT$NAME.tgz.sidefs#data");
 pub const ZST: Way = way(Kind::Sidefs, "sidefs", "--archives $ROOT$NAME.tar.zst#data");
 pub const XZ: Way = way(Kind::Sidefs, "sidefs", "--archives $ROOT$NAME.tar.xz#data");
 pub const FILES: Way = way(Kind::Sidefs, "sidefs", "--files $URLS");
