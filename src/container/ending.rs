@@ -247,7 +247,9 @@ impl Containers {
                 released = true;
             }
             let age = |finished: Timestamp| Timestamp::now().duration_since(finished).unsigned_abs();
-            if state.record.finished.is_some_and(|finished| age(finished) >= self.cache.config.debug_delay) {
+            let is_due = state.record.finished.is_some_and(|finished| age(finished) >= self.cache.config.debug_delay);
+            let is_emptied = || self.leftovers(&container, &state.record, Leftovers::Refuse).is_ok();
+            if is_due && (!state.holds.is_empty() || !state.retired.is_empty() || is_emptied()) {
                 drop(state);
                 let _ = self.end(&container, Leftovers::Keep);
             }
