@@ -7,6 +7,9 @@ use nix::unistd::{Uid, User};
 
 use crate::error::{Fault, Result};
 
+/// Comes between a user's name and a label, in the name of a namespace.
+pub const LABEL_SEPARATOR: char = '~';
+
 #[derive(Clone, Debug)]
 pub struct Account {
     pub name: String,
@@ -29,7 +32,9 @@ pub fn find(name: &str) -> Result<Account> {
 /// The user's name if it can name a directory, else the number.
 pub fn name_of(uid: u32) -> String {
     let name = User::from_uid(Uid::from_raw(uid)).ok().flatten().map(|user| user.name);
-    let usable = |name: &String| !name.contains(['/', ':']) && !name.starts_with('.') && name.parse::<u32>().is_err();
+    let usable = |name: &String| {
+        !name.contains(['/', ':', LABEL_SEPARATOR]) && !name.starts_with('.') && name.parse::<u32>().is_err()
+    };
     name.filter(usable).unwrap_or_else(|| uid.to_string())
 }
 

@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::resource::{Declaration, FetchMode, Visibility};
+use super::yarn::YarnCommand;
 
 /// Hadoop writes these with one dash.
 pub const HADOOP_OPTIONS: [&str; 4] = ["-files", "-archives", "-libjars", "-conf"];
@@ -105,8 +106,18 @@ pub enum Command {
     Cache(CacheCommand),
     /// Write an index, through which a tar, tar.gz or zip is read lazily and checked
     Index(IndexArguments),
+    /// What the listener in YARN's NodeManager runs
+    #[command(subcommand, hide = true)]
+    Yarn(YarnCommand),
     #[command(hide = true)]
     Internal { role: Role },
+}
+
+impl Command {
+    /// The own failures of these must be told from the task's.
+    pub fn runs_a_task(&self) -> bool {
+        matches!(self, Self::Run(_) | Self::Yarn(YarnCommand::Launch(_)))
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]

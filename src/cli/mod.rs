@@ -20,6 +20,7 @@ mod stage;
 mod status;
 mod terminal;
 mod why;
+mod yarn;
 
 use std::process::ExitCode;
 
@@ -45,7 +46,7 @@ pub fn main() -> ExitCode {
             .into();
         }
     };
-    let failure = if matches!(arguments.command, Command::Run(_)) { run::OWN_FAILURE } else { FAILURE };
+    let failure = if arguments.command.runs_a_task() { run::OWN_FAILURE } else { FAILURE };
     dispatch(arguments).unwrap_or_else(|fault| {
         terminal::error(&fault);
         failure.into()
@@ -56,6 +57,7 @@ fn dispatch(Arguments { mount, command }: Arguments) -> Result<ExitCode> {
     let client = || node::client(mount.as_deref());
     match command {
         Command::Run(arguments) => return run::run(&client()?, arguments, mount.is_some()).map(ExitCode::from),
+        Command::Yarn(command) => return yarn::dispatch(&client()?, command).map(ExitCode::from),
         Command::Manifest { resources, checksum, stage } => {
             resources::manifest(&client()?, &resources, checksum, stage.as_deref())
         }

@@ -49,7 +49,7 @@ impl Resources {
             user_classpath_first: properties.user_classpath_first()?,
         };
         let (user, app, environment) = (owner.user.clone(), owner.app.clone(), credential_environment());
-        Ok((job, control::Owner { user, app, environment, properties: properties.source_settings() }))
+        Ok((job, control::Owner { user, label: None, app, environment, properties: properties.source_settings() }))
     }
 
     fn required_job(&self, owner: &Owner) -> Result<(Job, control::Owner)> {

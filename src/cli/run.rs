@@ -72,19 +72,30 @@ pub fn run(client: &Client, arguments: RunArguments, name_node: bool) -> Result<
     };
     let failed_resource = problems.iter().any(|problem| problem.delivered);
     let status = match outcome {
-        Ok(status) => status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8,
+        Ok(status) => exit_code(status),
         Err(_) if failed_resource => OWN_FAILURE,
         Err(error) => explain_start_failure(&container, &command[0], &error),
     };
-    for Problem { fault, delivered } in &problems {
-        if *delivered { terminal::error(fault) } else { terminal::warning(&fault.message) }
-    }
+    report_problems(&problems);
     delivered.as_ref().err().into_iter().for_each(terminal::error);
     if status != 0 {
         suggest_shipping(&unshipped);
         warn_of_late_option(&command);
     }
     Ok(if status == 0 && (failed_resource || delivered.is_err()) { OWN_FAILURE } else { status })
+}
+
+/// As a shell reports it.
+pub fn exit_code(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}
+
+/// True if the task was given any of them as an error.
+pub fn report_problems(problems: &[Problem]) -> bool {
+    for Problem { fault, delivered } in problems {
+        if *delivered { terminal::error(fault) } else { terminal::warning(&fault.message) }
+    }
+    problems.iter().any(|problem| problem.delivered)
 }
 
 /// The task must run as the user who owns its working directory.

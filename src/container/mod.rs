@@ -206,6 +206,10 @@ impl Containers {
         all.values().filter(|container| container.is_live()).count()
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::Relaxed)
+    }
+
     /// The container that an earlier try of this very request made, if any. Fails if the id is taken.
     pub fn already_made(&self, plan: &Plan) -> Result<Option<Arc<Container>>> {
         name::check_id("container", &plan.id)?;
@@ -248,7 +252,7 @@ impl Containers {
         let state = container.state.lock();
         {
             let mut all = self.all.lock();
-            if self.closed.load(Ordering::Relaxed) {
+            if self.is_closed() {
                 return Err(Cause::Passing.fault("The node is being unmounted, and takes no new containers"));
             }
             match all.entry(container.id.clone()) {

@@ -11,7 +11,7 @@ use super::Owner;
 use crate::cache::{Requester, Resource};
 use crate::container::Container;
 use crate::error::{Cause, Fault, Result};
-use crate::resource::{Namespace, name};
+use crate::resource::{Namespace, encode_name, name};
 use crate::worker::{Access, Identity};
 use crate::{sys, users};
 
@@ -76,7 +76,7 @@ impl Caller {
     }
 
     pub fn requester(&self, owner: Owner, default_app: &str) -> Result<Requester> {
-        let Owner { user, app, mut environment, properties } = owner;
+        let Owner { user, label, app, mut environment, properties } = owner;
         let app = app.unwrap_or_else(|| default_app.to_owned());
         name::check_id("application", &app)?;
         let node_uid = rustix::process::geteuid().as_raw();
@@ -91,7 +91,7 @@ impl Caller {
             None => (Identity::new(self.uid, self.gid, self.groups.clone(), environment), self.root.clone()),
         };
         identity.properties = properties;
-        let (user, awaited) = (users::name_of(identity.uid), Arc::default());
+        let (user, awaited) = (namespace_name(identity.uid, label.as_deref())?, Arc::default());
         Ok(Requester { user, app, awaited, access: Access { identity: Arc::new(identity), root } })
     }
 
@@ -121,5 +121,28 @@ impl Caller {
         } else {
             Err(Cause::Refused.fault(format!("Only the node's owner may {action}")))
         }
+    }
+}
+
+/// The user's own name, and after it any label that differs from it. No other user's can be the same.
+fn namespace_name(uid: u32, label: Option<&str>) -> Result<String> {
+    let own = users::name_of(uid);
+    let Some(label) = label.filter(|label| *label != own) else { return Ok(own) };
+    let labelled = format!("{own}{}{}", users::LABEL_SEPARATOR, encode_name(label.as_bytes()));
+    name::check_entry(&labelled).map_err(|_| Fault::other(format!("The user name `{label}` is too long")))?;
+    Ok(labelled)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_stays_one_name_under_the_real_user() {
+        let name = |label: &str| namespace_name(0, Some(label));
+        assert_eq!(name("root").unwrap(), "root");
+        assert_eq!(name("alice").unwrap(), "root~alice");
+        assert_eq!(name("../a:b").unwrap(), "root~..%2Fa%3Ab");
+        assert!(name(&"x".repeat(300)).unwrap_err().message.contains("too long"));
     }
 }

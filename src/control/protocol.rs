@@ -22,6 +22,8 @@ pub struct Envelope<R> {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Owner {
     pub user: Option<String>,
+    /// Keeps apart the namespaces of people who share one Unix user, as under YARN. It grants and guards nothing.
+    pub label: Option<String>,
     pub app: Option<String>,
     pub environment: BTreeMap<String, String>,
     pub properties: BTreeMap<String, String>,
@@ -150,6 +152,9 @@ pub struct Status {
     pub resources: usize,
     pub containers: usize,
     pub passthrough: bool,
+    /// It is being unmounted, and takes no new containers.
+    #[serde(default)]
+    pub draining: bool,
     #[serde(flatten)]
     pub usage: Usage,
 }

@@ -28,6 +28,7 @@ impl Service {
             resources: self.cache.count(),
             containers: self.containers.live_count(),
             passthrough: self.passthrough,
+            draining: self.containers.is_closed(),
             usage: self.usage(caller),
         }
     }

@@ -70,13 +70,26 @@ pub fn check(mount: Option<&OsStr>) -> Result<()> {
     }
 }
 
+/// Fails unless the node and its mounts answer, a disk has room, and it takes new containers.
+pub fn require_ready(client: &Client) -> Result<()> {
+    let status = status_of(client.clone())?;
+    if status.draining {
+        return Err(Fault::other("The node is being unmounted"));
+    }
+    let error = serving::check(&status).into_iter().find(|finding| finding.level == Level::Error);
+    error.map_or(Ok(()), |finding| Err(Fault::other(finding.message)))
+}
+
 fn examine(client: Client) -> Result<Vec<Finding>> {
+    Ok(serving::check(&status_of(client)?))
+}
+
+fn status_of(client: Client) -> Result<Status> {
     let directory = client.directory.display().to_string();
-    let status: Status = within_patience(move || client.ask(&Request::Status)).ok_or_else(|| {
+    within_patience(move || client.ask(&Request::Status)).ok_or_else(|| {
         Fault::other(format!("The node at `{directory}` did not answer within {PATIENCE:?}"))
             .hint("If it stays so, kill its `sidefs internal server` process, and the node starts another")
-    })??;
-    Ok(serving::check(&status))
+    })?
 }
 
 /// Only starting one proves that it can start. One that was started just for this is stopped again.

@@ -1,0 +1,84 @@
+package sidefs.yarn;
+
+import java.io.IOException;
+import java.io.Serializable;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.Map;
+import org.apache.hadoop.yarn.api.records.ContainerLaunchContext;
+import org.apache.hadoop.yarn.server.nodemanager.ContainerStateTransitionListener;
+import org.apache.hadoop.yarn.server.nodemanager.Context;
+import org.apache.hadoop.yarn.server.nodemanager.containermanager.container.ContainerEvent;
+import org.apache.hadoop.yarn.server.nodemanager.containermanager.container.ContainerEventType;
+import org.apache.hadoop.yarn.server.nodemanager.containermanager.container.ContainerImpl;
+import org.apache.hadoop.yarn.server.nodemanager.containermanager.container.ContainerReInitEvent;
+import org.apache.hadoop.yarn.server.nodemanager.containermanager.container.ContainerState;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
+
+/**
+ * Takes resources out of a container's request just before YARN reads it, and has sidefs serve them instead.
+ *
+ * <p>The callbacks run on the NodeManager's event thread, so they never wait for sidefs and let no exception out.
+ */
+public final class Listener implements ContainerStateTransitionListener {
+  private static final Logger LOG = LoggerFactory.getLogger(Listener.class);
+  /** Marks a served container in the NodeManager's state store, which otherwise keeps only the original request. */
+  private static final String MARK = "sidefs";
+
+  private Context context;
+  private Selection selection;
+  private Node node;
+
+  @Override
+  public void init(Context context) {
+    this.context = context;
+    selection = new Selection(context.getConf());
+    node = new Node(context);
+    node.watch();
+  }
+
+  @Override
+  public void preTransition(ContainerImpl container, ContainerState state, ContainerEvent event) {
+    try {
+      if (state == ContainerState.NEW && event.getType() == ContainerEventType.INIT_CONTAINER) {
+        start(container);
+      } else if (state == ContainerState.RUNNING && event instanceof ContainerReInitEvent) {
+        upgrade(container, ((ContainerReInitEvent) event).getReInitLaunchContext());
+      }
+    } catch (IOException | RuntimeException | LinkageError error) {
+      LOG.warn("Leaving the resources of {} to YARN", container.getContainerId(), error);
+    }
+  }
+
+  /** Nothing is released here: sidefs sees a container's process end, also while the NodeManager is down. */
+  @Override
+  public void postTransition(
+      ContainerImpl container, ContainerState before, ContainerState after, ContainerEvent event) {}
+
+  private void start(ContainerImpl container) throws IOException {
+    // After a restart, whoever served a running container must go on holding its files.
+    boolean served = container.isRecovering()
+        ? !container.getResourceMappings().getAssignedResources(MARK).isEmpty()
+        : node.isReady();
+    ContainerLaunchContext launch = container.getLaunchContext();
+    Map<String, String> entries = served ? selection.entries(launch) : Map.of();
+    if (!entries.isEmpty()) {
+      context.getNMStateStore().storeAssignedResources(container, MARK, new ArrayList<Serializable>(List.of(MARK)));
+      node.finishLater(container.getContainerId().getApplicationAttemptId().getApplicationId());
+      Launch.wrap(launch, container, node.command(), entries.values());
+      launch.getLocalResources().keySet().removeAll(entries.keySet());
+      LOG.info("sidefs serves {} resources of {}", entries.size(), container.getContainerId());
+    }
+  }
+
+  /** YARN adds the old resources to those of a container's new command. It localizes the new ones itself. */
+  private void upgrade(ContainerImpl container, ContainerLaunchContext next) {
+    if (next != null) {
+      List<String> kept = Launch.entries(container.getLaunchContext(), next.getLocalResources().keySet());
+      if (!kept.isEmpty()) {
+        Launch.wrap(next, container, node.command(), kept);
+      }
+    }
+  }
+}
