@@ -21,6 +21,7 @@ mod sources;
 mod support;
 mod warm;
 mod wide;
+mod yarn;
 
 use std::path::PathBuf;
 
@@ -41,7 +42,7 @@ fn main() {
     let directory = PathBuf::from(std::env::var_os("SIDEFS_BENCH_INPUTS").expect("run this through `scripts/bench`"));
     let store = Origin::serving(&directory, Quirks { link: Some(Link::STORE), ..Quirks::default() });
     let inputs = Inputs { directory, store };
-    let sections: [(&str, Section); 14] = [
+    let sections: [(&str, Section); 15] = [
         ("cold-env", environment::job),
         ("cold-start", environment::interpreter),
         ("cold-all", environment::every_byte),
@@ -56,6 +57,7 @@ fn main() {
         ("kills", kills::pauses),
         ("hdfs", sources::hdfs),
         ("s3", sources::s3),
+        ("yarn", yarn::first_line),
     ];
     let sections = [sections.as_slice(), wide::SECTIONS].concat();
     let mut wanted: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();

@@ -16,6 +16,8 @@ import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.util.Daemon;
 import org.apache.hadoop.yarn.api.records.ApplicationId;
 import org.apache.hadoop.yarn.server.nodemanager.Context;
+import org.apache.hadoop.yarn.server.nodemanager.containermanager.application.Application;
+import org.apache.hadoop.yarn.server.nodemanager.containermanager.application.ApplicationState;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
@@ -54,7 +56,7 @@ final class Node {
     return ready;
   }
 
-  /** Finishes the application once the NodeManager has forgotten it. YARN has no listener for that. */
+  /** Finishes the application once the NodeManager has. YARN has no listener for that. */
   void finishLater(ApplicationId application) {
     unfinished.add(application);
   }
@@ -68,9 +70,9 @@ final class Node {
       LOG.info(report);
     }
     // With those recovered after a restart, whose containers may all have ended.
-    unfinished.addAll(context.getApplications().keySet());
+    context.getApplications().keySet().stream().filter(this::isRunning).forEach(unfinished::add);
     for (ApplicationId application : unfinished) {
-      if (ready && !context.getApplications().containsKey(application)) {
+      if (ready && !isRunning(application)) {
         Optional<String> refusal = run("app", "finish", application.toString());
         refusal.ifPresent(why -> LOG.warn("Cannot finish {} in sidefs: {}", application, why));
         // If the node has just gone down, try again when it is back.
@@ -80,6 +82,12 @@ final class Node {
         }
       }
     }
+  }
+
+  /** The NodeManager remembers a finished application for as long as it keeps its logs. */
+  private boolean isRunning(ApplicationId id) {
+    Application application = context.getApplications().get(id);
+    return application != null && application.getApplicationState() != ApplicationState.FINISHED;
   }
 
   /** Returns why it failed, if it did. */

@@ -1,0 +1,40 @@
+//! The listener in `integrations/yarn`, and the wrappers in its guide, on a real cluster.
+
+mod cluster;
+mod containers;
+#[allow(dead_code, reason = "shared with the tests of sources")]
+#[path = "../../sources/hadoop_cluster.rs"]
+mod hadoop_cluster;
+mod jobs;
+mod master;
+mod outages;
+mod task;
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use self::cluster::Cluster;
+use crate::support::{needs_root, skip};
+
+/// Runs `test` alone on a cluster with an empty cache. Tests that wait for their turn keep the cluster up.
+fn on_cluster(test: impl FnOnce(&Cluster)) {
+    static SHARED: Mutex<Weak<Mutex<Cluster>>> = Mutex::new(Weak::new());
+    if std::env::var_os("SIDEFS_TEST_ALL").is_none_or(|all| all != "1") {
+        return skip("it takes minutes; run `scripts/install-yarn`, then set `SIDEFS_TEST_ALL=1`");
+    }
+    if !needs_root() {
+        return;
+    }
+    let cluster = {
+        let mut shared = SHARED.lock();
+        let cluster =
+            shared.upgrade().unwrap_or_else(|| Arc::new(Mutex::new(Cluster::start(hadoop_cluster::Hadoop::own))));
+        *shared = Arc::downgrade(&cluster);
+        cluster
+    };
+    let cluster = cluster.lock();
+    let _inside = cluster.enter();
+    cluster.reset();
+    test(&cluster);
+}
