@@ -200,7 +200,8 @@ impl Drop for Cluster {
         self.kill_node_manager();
         shell(script).current_dir(self.node_manager_path("")).run();
         if std::thread::panicking() {
-            eprintln!("{}", self.node.sh("tail -n 30 *.log home-*/*.log").run().stdout);
+            let logs = "tail -n 10 *.log home-*/*.log $(find home-*/logs -size +0 -name 'std*' -o -name syslog)";
+            eprintln!("{}", self.node.sh(logs).run().stdout);
         }
     }
 }

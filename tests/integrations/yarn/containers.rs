@@ -1,9 +1,10 @@
 //! What one container sees, and what becomes of its resources.
 
 use super::cluster::{Cluster, JOB_USER, NODE_MANAGER};
+use super::hadoop_cluster::Hadoop;
 use super::master::{Launch, Resource};
-use super::on_cluster;
 use super::task::Task;
+use super::{is_wanted, on_cluster};
 use crate::support::Run;
 
 fn archive(cluster: &Cluster, path: &str) -> String {
@@ -164,16 +165,40 @@ fn private_resources_are_read_as_the_user_of_the_job_and_cached_for_each() {
 }
 
 #[test]
-fn sources_are_read_with_the_token_file_of_the_container() {
+fn each_container_brings_its_token_file_and_needs_no_other() {
     on_cluster(|cluster| {
-        let task = Task::new(cluster, "pause", &[Resource::file("f", &cluster.put("/tokens/f", "x"))]);
+        let file = [Resource { visibility: "PRIVATE", ..Resource::file("f", &cluster.put("/tokens/f", "text")) }];
         let application = cluster.master.submit(JOB_USER);
-        let container = task.run_until_paused(&application);
-        let record = std::fs::read_to_string(cluster.node.path("cache/v1/containers").join(&container.id)).unwrap();
-        let file = format!("local/usercache/alice/appcache/{}/{}/container_tokens", application.id, container.id);
-        let file = cluster.node_manager_path(&file);
-        assert!(file.exists() && record.contains(&format!(r#""HADOOP_TOKEN_FILE_LOCATION":{file:?}"#)), "{record}");
+        let tasks = ["pause", "pause; cat f"].map(|script| Task::new(cluster, script, &file));
+        let [first, second] = tasks.each_ref().map(|task| task.run_until_paused(&application));
+        let record = std::fs::read_to_string(cluster.node.path("cache/v1/containers").join(&first.id)).unwrap();
+        let tokens = format!("local/usercache/alice/appcache/{}/{}/container_tokens", application.id, first.id);
+        let tokens = cluster.node_manager_path(&tokens);
+        assert!(tokens.exists() && record.contains(&format!(r#""HADOOP_TOKEN_FILE_LOCATION":{tokens:?}"#)), "{record}");
+
+        tasks[0].resume();
+        cluster.wait_until("YARN deletes the first one's tokens", || !tokens.exists());
+        tasks[1].resume();
+        second.exits(0, &[]);
+        assert_eq!(tasks[1].output(), "text");
     });
+}
+
+/// Only HDFS has Kerberos here, so this starts the wrapper as the launch script would.
+#[test]
+fn the_wrapper_reads_a_secure_cluster_with_its_token() {
+    let Some(hdfs) = is_wanted().then(Hadoop::secure).flatten() else { return };
+    hdfs.put("/f", "secret");
+    hdfs.make_private("/f");
+    hdfs.run(&["chown", "/f", "alice"]);
+    hdfs.run(&["touch", "/f", "7"]);
+    let node = hdfs.node("");
+    hdfs.credentials("issue-token", &node.path("container_tokens"));
+    let mut launch = node.sh("timeout 60 sidefs yarn launch --id=c --app=a --job-user=alice -- cat f");
+    launch.env("SIDEFS_YARN_ENTRY_0", "name=f&uri=hdfs://mini/f&type=FILE&visibility=PUBLIC&mtime=7");
+    launch.exits(125).says(&["missing or expired"]);
+    assert_eq!(launch.env("HADOOP_TOKEN_FILE_LOCATION", "container_tokens").ok(), "secret");
+    assert_eq!(node.resources()[0]["user"].as_str().unwrap().rsplit('~').next(), Some("alice"));
 }
 
 #[test]

@@ -75,9 +75,9 @@ impl<'a> Job<'a> {
     #[track_caller]
     fn joins(mut self) -> (String, u64) {
         let before = fetched_bytes(self.cluster);
-        let printed = self.client.ok();
-        assert_eq!(self.cluster.master.output(&self.output), JOINED);
-        (printed, fetched_bytes(self.cluster) - before)
+        let said = self.client.exits(0);
+        assert_eq!(self.cluster.master.output(&self.output), JOINED, "{}", said.stderr);
+        (said.stdout, fetched_bytes(self.cluster) - before)
     }
 }
 

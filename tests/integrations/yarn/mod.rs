@@ -17,13 +17,19 @@ use parking_lot::Mutex;
 use self::cluster::Cluster;
 use crate::support::{needs_root, skip};
 
+/// False, after saying so, if the test must be skipped.
+fn is_wanted() -> bool {
+    let wanted = std::env::var_os("SIDEFS_TEST_ALL").is_some_and(|all| all == "1");
+    if !wanted {
+        skip("it is slow; run `scripts/install-yarn`, then set `SIDEFS_TEST_ALL=1`");
+    }
+    wanted && needs_root()
+}
+
 /// Runs `test` alone on a cluster with an empty cache. Tests that wait for their turn keep the cluster up.
 fn on_cluster(test: impl FnOnce(&Cluster)) {
     static SHARED: Mutex<Weak<Mutex<Cluster>>> = Mutex::new(Weak::new());
-    if std::env::var_os("SIDEFS_TEST_ALL").is_none_or(|all| all != "1") {
-        return skip("it takes minutes; run `scripts/install-yarn`, then set `SIDEFS_TEST_ALL=1`");
-    }
-    if !needs_root() {
+    if !is_wanted() {
         return;
     }
     let cluster = {

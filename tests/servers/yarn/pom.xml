@@ -1,11 +1,10 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- Only a list of jars, beyond those of ../hadoop: scripts/install-yarn resolves it. All but the first are for Pig. -->
+<!-- Jars beyond those of ../hadoop: scripts/install-yarn copies them. All but the first are for Pig. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>sidefs</groupId>
   <artifactId>test-yarn</artifactId>
   <version>0</version>
-  <packaging>pom</packaging>
 
   <dependencies>
     <dependency>
@@ -49,5 +48,30 @@
       <artifactId>jackson-mapper-asl</artifactId>
       <version>1.9.13</version>
     </dependency>
+    <dependency>
+      <groupId>org.roaringbitmap</groupId>
+      <artifactId>RoaringBitmap</artifactId>
+      <version>0.7.14</version>
+    </dependency>
   </dependencies>
+
+  <!-- Pig calls RoaringBitmap by another name, and only its binary distribution has the renamed jar. -->
+  <build>
+    <plugins>
+      <plugin>
+        <artifactId>maven-shade-plugin</artifactId>
+        <version>3.6.0</version>
+        <configuration>
+          <outputFile>jars/roaring-for-pig.jar</outputFile>
+          <artifactSet><includes><include>org.roaringbitmap:*</include></includes></artifactSet>
+          <relocations>
+            <relocation>
+              <pattern>org.roaringbitmap</pattern>
+              <shadedPattern>org.apache.pig.org.roaringbitmap</shadedPattern>
+            </relocation>
+          </relocations>
+        </configuration>
+      </plugin>
+    </plugins>
+  </build>
 </project>

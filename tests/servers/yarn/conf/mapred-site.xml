@@ -9,7 +9,7 @@
   </property>
   <property>
     <name>mapreduce.map.java.opts</name>
-    <value>-Xmx256m -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData</value>
+    <value>-Xmx256m -XX:TieredStopAtLevel=1 -XX:-UsePerfData</value>
   </property>
   <property><name>mapreduce.jobhistory.intermediate-done-dir</name><value>/user/alice/history</value></property>
   <property><name>mapreduce.job.maps</name><value>1</value></property>
