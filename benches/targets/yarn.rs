@@ -40,9 +40,9 @@ pub fn first_line(inputs: &Inputs) {
         new_version();
         warm(launch)
     };
-    let [cold_yarn, cold_ours] = medians(rounds(), [&|| cold(&theirs), &|| cold(&ours)]);
-    // The latest version is one that only sidefs has met.
-    warm(&theirs);
+    let [cold_ours, cold_yarn] = medians(rounds().div_ceil(2), [&|| cold(&ours), &|| cold(&theirs)]);
+    // The latest version is one that only YARN has met.
+    warm(&ours);
     let [warm_yarn, warm_ours] = medians(3 * rounds(), [&|| warm(&theirs), &|| warm(&ours)]);
 
     let log = std::fs::read_to_string(cluster.node_manager_path("nodemanager.log")).unwrap();

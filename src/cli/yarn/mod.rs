@@ -11,6 +11,7 @@ use clap::{Args, Subcommand};
 use super::doctor;
 use crate::control::Client;
 use crate::error::Result;
+use crate::resource::FetchMode;
 
 #[derive(Subcommand)]
 pub enum YarnCommand {
@@ -36,7 +37,7 @@ pub struct Launch {
     hadoop_conf: Option<PathBuf>,
     /// When bytes are fetched [default: lazy]
     #[arg(long, env = "SIDEFS_FETCH")]
-    fetch: Option<crate::resource::FetchMode>,
+    fetch: Option<FetchMode>,
     /// The container's command and its arguments
     #[arg(required = true, last = true)]
     command: Vec<OsString>,
