@@ -122,7 +122,11 @@ impl Tree {
         let tree = bytes.strip_prefix(MAGIC).and_then(|bytes| postcard::from_bytes::<Self>(bytes).ok());
         let tree = tree.ok_or_else(|| Fault::other("the member table is unreadable"))?;
         // Node numbers become part of inode numbers, where a larger one would name another resource.
-        if tree.nodes.len() > Self::MAX_NODES {
+        let listed = |node: &Node| match &node.body {
+            Body::Directory { children, .. } => children.len(),
+            _ => 0,
+        };
+        if tree.nodes.len().max(tree.nodes.iter().map(listed).sum()) > Self::MAX_NODES {
             return Err(Fault::other("the member table is too large"));
         }
         Ok(tree)
@@ -135,6 +139,10 @@ impl Tree {
         }
         self.text.extend_from_slice(text);
         Ok(start as u32..self.text.len() as u32)
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
     }
 
     pub fn node(&self, index: u32) -> Option<&Node> {

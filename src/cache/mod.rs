@@ -15,6 +15,7 @@ mod record;
 mod resolve;
 mod resource;
 mod siblings;
+mod warming;
 mod wildcard;
 
 use std::collections::HashMap;

@@ -15,6 +15,7 @@ use super::failures::{Attempt, Failures};
 use super::metrics::Stage;
 use super::progress::OpenReads;
 use super::record::IndexedArchive;
+use super::warming::Reads;
 use super::{Cache, Disk, Record};
 use crate::archive::{Body, Profile, Tree};
 use crate::error::{Cause, Fault, Result};
@@ -40,6 +41,7 @@ pub struct Resource {
     /// How many references to its inodes the kernel has.
     pub kernel_references: AtomicI64,
     pub(super) open_reads: OpenReads,
+    pub(super) reads: Mutex<Option<Reads>>,
     /// Loaded on first use, so that a node with many resources starts quickly.
     content: Mutex<Option<Content>>,
     failures: Failures,
@@ -86,8 +88,8 @@ impl Content {
 
 impl Resource {
     pub(super) fn new(record: Record, account: Arc<Account>) -> Self {
-        let (kernel_references, open_reads, content, failures, declarers) = Default::default();
-        Self { record, account, kernel_references, open_reads, content, failures, declarers }
+        let (kernel_references, open_reads, reads, content, failures, declarers) = Default::default();
+        Self { record, account, kernel_references, open_reads, reads, content, failures, declarers }
     }
 
     pub(super) fn loaded(&self) -> Option<Content> {
@@ -311,6 +313,7 @@ impl Resource {
         let times = rustix::fs::Timestamps { last_access: now, last_modification: now };
         let record = self.account.disk().resource_file(&self.record.id, "json");
         let _ = rustix::fs::utimensat(rustix::fs::CWD, record, &times, rustix::fs::AtFlags::empty());
+        self.reads.lock().take();
         self.failures.clear(|| self.failures_file());
         match self.loaded() {
             Some(Content::Plain(blob)) => blob.rest(),

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::resource::{Declaration, FetchMode, Visibility};
 use super::yarn::YarnCommand;
+use crate::resource::{Declaration, FetchMode, Visibility};
 
 /// Hadoop writes these with one dash.
 pub const HADOOP_OPTIONS: [&str; 4] = ["-files", "-archives", "-libjars", "-conf"];

@@ -72,6 +72,21 @@ impl Fetcher {
     }
 }
 
+/// Cuts `items` into runs, each of which ends once it has `bytes` or `count` items.
+pub fn batches<T>(items: Vec<T>, size: impl Fn(&T) -> u64, bytes: u64, count: usize) -> Vec<Vec<T>> {
+    let (mut batches, mut batch, mut filled) = (Vec::new(), Vec::new(), 0);
+    for item in items {
+        filled += size(&item);
+        batch.push(item);
+        if batch.len() >= count || filled >= bytes {
+            batches.push(std::mem::take(&mut batch));
+            filled = 0;
+        }
+    }
+    batches.extend((!batch.is_empty()).then_some(batch));
+    batches
+}
+
 /// What a fetch tells its sponsor, to be counted.
 #[derive(Clone, Copy)]
 pub enum Measurement {

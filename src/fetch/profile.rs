@@ -11,8 +11,8 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
 use super::Unpacked;
-use super::spans::{BATCH_BYTES, spare_processors};
-use crate::archive::{Profile, Span, Store, Tree};
+use super::spans::{batches, spare_processors};
+use crate::archive::{Profile, Store, Tree};
 use crate::error::{Fault, Result};
 
 /// Inflating takes processor time from a task that wants something else. So it keeps only this far ahead of the task,
@@ -129,37 +129,16 @@ impl Unpacked {
         numbers: Vec<u32>,
         followed: watch::Receiver<u64>,
     ) -> Result<()> {
-        let inflate = |(before, batch): (u64, Vec<u32>)| {
-            let (this, tree, mut followed) = (self.clone(), tree.clone(), followed.clone());
+        let mut total = 0;
+        let inflate = |batch: Vec<u32>| {
+            let (this, tree, mut followed, before) = (self.clone(), tree.clone(), followed.clone(), total);
+            total += batch.iter().map(|number| tree.spans[*number as usize].length()).sum::<u64>();
             async move {
                 let allowed = |bytes: &u64| before <= FIRST_LEAD_BYTES + bytes * LEAD_FACTOR;
                 followed.wait_for(allowed).await.map(drop).map_err(Fault::other)?;
-                for number in &batch {
-                    this.want_input(&tree, &tree.spans[*number as usize]).await?;
-                }
-                match this.start_batch(&tree, batch) {
-                    Some(task) => task.await,
-                    None => Ok(()),
-                }
+                this.inflate(&tree, batch).await
             }
         };
-        stream::iter(batches(&tree.spans, numbers))
-            .map(inflate)
-            .buffer_unordered(spare_processors() + 1)
-            .try_collect()
-            .await
+        stream::iter(batches(&tree, numbers)).map(inflate).buffer_unordered(spare_processors() + 1).try_collect().await
     }
-}
-
-/// Each batch with the number of bytes in those before it.
-fn batches(spans: &[Span], numbers: Vec<u32>) -> Vec<(u64, Vec<u32>)> {
-    let (mut batches, mut total) = (Vec::<(u64, Vec<u32>)>::new(), 0);
-    for number in numbers {
-        match batches.last_mut().filter(|(before, _)| total - *before < BATCH_BYTES / 2) {
-            Some((_, batch)) => batch.push(number),
-            None => batches.push((total, vec![number])),
-        }
-        total += spans[number as usize].length();
-    }
-    batches
 }

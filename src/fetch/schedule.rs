@@ -16,13 +16,16 @@ pub const SMALL_FILE: u64 = 1 << 20;
 const MAX_READAHEAD: u64 = 64 << 20;
 /// Wanting more than this at once is bulk work, not a waiting reader.
 const MAX_URGENT: u64 = 64 << 20;
-const SPOT_RADIUS: u64 = 3 << 20;
+/// So many pieces on each side of a scattered read are fetched next.
+const SPOT_PIECES: u64 = 3;
 const SPOT_LANES: usize = 12;
 /// A lane is idle for one round trip of each piece, so a distant source needs more of them.
 const FILL_LANES: RangeInclusive<usize> = 6..=14;
 const LATENCY_PER_LANE: Duration = Duration::from_millis(7);
 const PLAN_LANES: usize = 12;
-const MAX_LANES: usize = 16;
+const MAX_LANES: usize = 24;
+/// The link is shared by lanes, so a reader who waits for much gets most of them.
+const URGENT_LANES: u64 = 12;
 /// Planned ranges this close come in one request, up to the length of a piece.
 const PLAN_GAP: u64 = 128 << 10;
 const PLAN_PIECE: u64 = 1 << 20;
@@ -41,8 +44,8 @@ pub struct Schedule {
     /// The latest run of consecutive reads.
     run: Range<u64>,
     ahead: Range<u64>,
-    /// Around the latest scattered read.
-    spot: Range<u64>,
+    /// The latest scattered read.
+    spot: Option<Range<u64>>,
     /// What readers are expected to want, in order.
     plan: VecDeque<Range<u64>>,
 }
@@ -58,7 +61,7 @@ impl Schedule {
             piece: MIN_PIECE,
             run: 0..0,
             ahead: 0..0,
-            spot: 0..0,
+            spot: None,
             plan: VecDeque::new(),
         }
     }
@@ -81,7 +84,7 @@ impl Schedule {
     }
 
     pub fn note_spot(&mut self, read: &Range<u64>) {
-        self.spot = read.start.saturating_sub(SPOT_RADIUS)..self.size.min(read.end.saturating_add(SPOT_RADIUS));
+        self.spot = Some(read.clone());
     }
 
     pub fn set_plan(&mut self, mut ranges: Vec<Range<u64>>) {
@@ -94,6 +97,16 @@ impl Schedule {
             runs.get(&range.start).map(|run| run.start.max(start)..run.end.min(end))
         };
         self.plan = ranges.iter().filter_map(with_neighbours).collect();
+    }
+
+    /// Nearest first.
+    fn near_spot(&self, written: &RangeSet<u64>) -> Option<Range<u64>> {
+        let Range { start, end } = self.spot.clone()?;
+        let sides = |step: u64| {
+            let [near, far] = [step, step + 1].map(|pieces| pieces * SMALL_FILE);
+            [end + near..self.size.min(end + far), start.saturating_sub(far)..start.saturating_sub(near)]
+        };
+        (0..SPOT_PIECES).flat_map(sides).find_map(|side| self.first_gap(written, &side))
     }
 
     fn next_planned(&mut self, written: &RangeSet<u64>) -> Option<Range<u64>> {
@@ -141,11 +154,14 @@ impl Schedule {
             })
         {
             self.cursor = wanted.end;
-            let share = ((wanted.end - wanted.start) / 4).next_multiple_of(ALIGNMENT);
+            let share = ((wanted.end - wanted.start) / URGENT_LANES).next_multiple_of(ALIGNMENT);
             return Some(cut(gap, share.clamp(SMALL_FILE, MAX_PIECE)));
         }
-        if let Some(gap) = self.first_gap(written, &self.spot).filter(|_| fill && self.lanes < SPOT_LANES) {
-            return Some(cut(gap, SMALL_FILE));
+        if urgent.iter().any(|range| range.end - range.start > MAX_PIECE && written.gaps(range).next().is_some()) {
+            return None;
+        }
+        if let Some(gap) = self.near_spot(written).filter(|_| fill && self.lanes < SPOT_LANES) {
+            return Some(gap);
         }
         if let Some(gap) = (background && self.lanes < PLAN_LANES).then(|| self.next_planned(written)).flatten() {
             return Some(gap);

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
@@ -13,7 +14,7 @@ use super::extents::replaced;
 use super::retry::{Retry, retrying};
 use super::unpacked::{Task, start_task};
 use super::{Level, Reservation, Unpacked};
-use crate::archive::{Coding, Span, Tree, zip};
+use crate::archive::{Body, Coding, Data, Span, Store, Tree, zip};
 use crate::error::{Cause, Fault, Result};
 use crate::worker::{Call, Job, Outcome, Piece};
 
@@ -22,7 +23,8 @@ use crate::worker::{Call, Job, Outcome, Piece};
 const NEIGHBOURS_BEFORE: u32 = 24;
 const NEIGHBOURS_AFTER: u32 = 48;
 const NEIGHBOUR_BYTES: u64 = 256 << 10;
-pub(super) const BATCH_BYTES: u64 = 768 << 10;
+const BATCH_BYTES: u64 = 768 << 10;
+const SHORT_BATCH_BYTES: u64 = 192 << 10;
 /// A reader who uses what is inflated may have so many times as much inflated for it.
 const SWEEP_FACTOR: u64 = 2;
 const SWEEP_LOOKAHEAD: usize = 256;
@@ -30,6 +32,12 @@ const SWEEP_LOOKAHEAD: usize = 256;
 /// How many batches of one archive are inflated at once with nobody waiting. The task needs a processor too.
 pub(super) fn spare_processors() -> usize {
     std::thread::available_parallelism().map_or(1, |count| (count.get() - 1).clamp(1, 8))
+}
+
+/// Short batches, since a reader who wants one of a batch's spans waits for all of them.
+pub(super) fn batches(tree: &Tree, numbers: Vec<u32>) -> Vec<Vec<u32>> {
+    let length = |number: u32| tree.spans[number as usize].length();
+    super::batches(numbers, |number| length(*number), SHORT_BATCH_BYTES, usize::MAX)
 }
 
 pub struct Extractions {
@@ -119,6 +127,42 @@ impl Unpacked {
         Ok(bytes)
     }
 
+    /// Gets all that reading the members `nodes` takes, without counting as a reader of them.
+    pub async fn prepare(self: &Arc<Self>, tree: &Arc<Tree>, nodes: &[u32]) -> Result<()> {
+        let (mut numbers, mut raw) = (Vec::new(), Vec::new());
+        for node in nodes.iter().filter_map(|node| tree.node(*node)) {
+            match node.body {
+                Body::File(Data::Flat(Store::Pack, at)) => {
+                    numbers.extend(tree.spans_in(&(at..at.saturating_add(node.size))))
+                }
+                Body::File(Data::Flat(Store::Raw, at)) => raw.push(at..at.saturating_add(node.size)),
+                _ => {}
+            }
+        }
+        let prove = async |range: Range<u64>| match self.index {
+            Some(_) => self.verify(tree, &range).await,
+            None => self.blob.want(range, Level::Proven).await,
+        };
+        try_join_all(raw.into_iter().map(prove)).await?;
+        numbers.sort_unstable();
+        numbers.dedup();
+        try_join_all(batches(tree, numbers).into_iter().map(|batch| self.inflate(tree, batch))).await.map(drop)
+    }
+
+    /// Fetches and inflates a batch that no reader waits for yet.
+    pub(super) async fn inflate(self: &Arc<Self>, tree: &Arc<Tree>, mut batch: Vec<u32>) -> Result<()> {
+        let is_missing = |number: &u32| !self.is_inflated(&tree.spans[*number as usize]);
+        batch.retain(is_missing);
+        try_join_all(batch.iter().map(|number| self.want_input(tree, &tree.spans[*number as usize]))).await?;
+        drop(self.start_batch(tree, batch.clone()));
+        let tasks: Vec<Task<()>> = {
+            let running = self.extractions.running.lock();
+            batch.iter().filter_map(|number| running.get(number).cloned()).collect()
+        };
+        try_join_all(tasks).await?;
+        if batch.iter().any(is_missing) { Err(Fault::other("a span could not be inflated")) } else { Ok(()) }
+    }
+
     /// Checks the CRC of each member that is read in place.
     pub(super) async fn check_in_place(self: &Arc<Self>, tree: &Arc<Tree>) -> Result<()> {
         let unchecked =
@@ -141,7 +185,7 @@ impl Unpacked {
             && self.index.as_ref().is_none_or(|index| index.blob.extents.covers(&span.window(), Level::Written))
     }
 
-    pub(super) async fn want_input(&self, tree: &Tree, span: &Span) -> Result<()> {
+    async fn want_input(&self, tree: &Tree, span: &Span) -> Result<()> {
         let window = async {
             match &self.index {
                 Some(index) => index.blob.want(span.window(), Level::Written).await,
@@ -155,6 +199,7 @@ impl Unpacked {
     async fn extract(self: &Arc<Self>, tree: &Arc<Tree>, number: u32) -> Result<()> {
         self.extractions.check(number)?;
         let span = &tree.spans[number as usize];
+        let started = Instant::now();
         let unforeseen = !self.profile.foresees(&span.raw);
         let around = async {
             if matches!(span.coding, Coding::Deflate { .. }) {
@@ -166,22 +211,33 @@ impl Unpacked {
         };
         // In this order, so that the span itself gets the first lane.
         tokio::join!(biased; self.want_input(tree, span), around).0?;
+        let fetching = started.elapsed();
         let task = self.start_batch(tree, vec![number]);
         self.extractions.cursor.store(span.pack.end, Ordering::Relaxed);
         if unforeseen {
             let (this, tree) = (self.clone(), tree.clone());
-            tokio::spawn(async move { drop(this.start_batch(&tree, this.neighbours(&tree, number))) });
+            tokio::spawn(async move {
+                for batch in batches(&tree, this.neighbours(&tree, number)) {
+                    let _ = this.inflate(&tree, batch).await;
+                }
+            });
         }
         if let Some(task) = task {
             task.await?;
         }
+        let (fetch_us, inflate_us) = (fetching.as_micros(), (started.elapsed() - fetching).as_micros());
+        tracing::debug!(raw = ?span.raw, fetch_us, inflate_us, "a reader waited for a span");
         self.extractions.check(number)
     }
 
     fn neighbours(&self, tree: &Tree, number: u32) -> Vec<u32> {
         let around =
             (number + 1..number + NEIGHBOURS_AFTER).chain((number.saturating_sub(NEIGHBOURS_BEFORE)..number).rev());
-        let small = |span: &Span| matches!(span.coding, Coding::Member { .. }) && span.length() <= NEIGHBOUR_BYTES;
+        let small = |span: &Span| match span.coding {
+            Coding::Member { .. } => span.length() <= NEIGHBOUR_BYTES,
+            Coding::Deflate { .. } => span.length() <= 2 * BATCH_BYTES,
+            Coding::InPlace { .. } => false,
+        };
         self.batch_from(tree, around.filter(|other| tree.spans.get(*other as usize).is_some_and(small)))
     }
 
@@ -235,7 +291,7 @@ impl Unpacked {
     }
 
     /// Starts on those of `batch` that are not done or under way. Returns the task that has the first, if any has.
-    pub(super) fn start_batch(self: &Arc<Self>, tree: &Arc<Tree>, mut batch: Vec<u32>) -> Option<Task<()>> {
+    fn start_batch(self: &Arc<Self>, tree: &Arc<Tree>, mut batch: Vec<u32>) -> Option<Task<()>> {
         let (mut running, first) = (self.extractions.running.lock(), *batch.first()?);
         batch.retain(|number| !running.contains_key(number) && !self.is_inflated(&tree.spans[*number as usize]));
         if batch.is_empty() {

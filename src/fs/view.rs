@@ -198,6 +198,9 @@ impl View {
         let Inode::Member { serial, node } = Inode::of(inode) else { return Err(Errno::EISDIR) };
         let resource = self.resource(serial)?;
         let bytes = if resource.record.is_tree() {
+            if range.start == 0 {
+                resource.warm_around(node, &self.mount);
+            }
             resource.read_member(node, range).await
         } else {
             resource.read(range).await

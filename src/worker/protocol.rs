@@ -72,6 +72,11 @@ pub enum Job {
     Look {
         path: std::path::PathBuf,
     },
+    /// Has the kernel read members of a mounted archive, each given by its percent-encoded path and its size.
+    Warm {
+        root: std::path::PathBuf,
+        members: Vec<(String, u64)>,
+    },
     /// Hashes the source without keeping it.
     Checksum {
         url: Url,

@@ -10,8 +10,8 @@ use crate::resource::{Declaration, FetchMode, Kind, Visibility, source_name};
 /// Each resource comes form-encoded in a variable whose name starts so. Other users could read an argument.
 pub const VARIABLE_PREFIX: &str = "SIDEFS_YARN_ENTRY_";
 
-/// YARN copies any other archive as a plain file.
-const UNPACKED_SUFFIXES: [&str; 5] = [".jar", ".zip", ".tar", ".tar.gz", ".tgz"];
+/// YARN copies any other archive as a plain file. An index is of no use as one.
+const UNPACKED_SUFFIXES: [&str; 6] = [".jar", ".zip", ".tar", ".tar.gz", ".tgz", crate::resource::INDEX_SUFFIX];
 
 /// Decodes what Java's `URLEncoder` wrote.
 pub fn decode(encoded: &str) -> String {
@@ -73,7 +73,12 @@ mod tests {
 
     #[test]
     fn the_suffix_of_the_source_decides_whether_to_unpack() {
-        for (source, kind) in [("e.TGZ", Kind::Archive), ("e.tar.gz", Kind::Archive), ("e.tar.xz", Kind::File)] {
+        for (source, kind) in [
+            ("e.TGZ", Kind::Archive),
+            ("e.tar.gz", Kind::Archive),
+            ("e.tgz.sidefs", Kind::Archive),
+            ("e.tar.xz", Kind::File),
+        ] {
             let declared = archive(&format!("hdfs://c/{source}")).unwrap();
             assert_eq!((declared.kind, declared.pin.mtime_ms), (kind, Some(7)), "{source}");
             assert_eq!(declared.name.as_deref(), Some("a b&c"));
