@@ -8,7 +8,7 @@ use crate::{Inputs, JOB, chart, cold};
 
 const INTERPRETER: &str = "venv/bin/python -c 'import json'";
 /// Reads nothing of what `JOB` does.
-const OTHER_JOB: &str = "sh -c 'venv/bin/sqlite3 :memory: \"select 1\"; cat venv/include/arrow/*.h | cksum'";
+const OTHER_JOB: &str = "sh -ec 'venv/bin/protoc --version; cksum venv/include/arrow/*.h'";
 const EVERY_BYTE: &str = "sh -c 'find venv/ -type f -exec cat {} + > /dev/null'";
 
 struct Bench<'a> {

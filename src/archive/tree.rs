@@ -19,6 +19,7 @@ pub struct Tree {
     /// Each directory's children are adjacent and sorted by name.
     pub(super) links: Vec<Link>,
     /// Names and short link targets.
+    #[serde(with = "serde_bytes")]
     pub(super) text: Vec<u8>,
     /// In the order of their places in the pack.
     pub spans: Vec<Span>,

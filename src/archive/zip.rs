@@ -84,11 +84,22 @@ pub(super) fn index(input: &impl Input, head: &[u8], name: &str, pattern: Option
         builder.add(name.as_bytes(), None, Member::File { size, data: Data::Flat(Store::Raw, 0) })?;
     }
     let mut tree = builder.finish()?;
-    starts.sort_unstable();
+    starts.sort();
+    let mut next = 0;
     for member in &mut tree.spans {
-        let next = starts.get(starts.partition_point(|start| *start <= member.raw.start));
-        member.raw.end =
-            next.copied().filter(|end| *end <= size).ok_or_else(|| damaged("a member lies past its end"))?;
+        // Members are mostly listed in the order in which they lie.
+        next = if starts[next] == member.raw.start
+            && starts.get(next + 1).is_some_and(|start| *start > member.raw.start)
+        {
+            next + 1
+        } else {
+            starts.partition_point(|start| *start <= member.raw.start)
+        };
+        member.raw.end = starts
+            .get(next)
+            .copied()
+            .filter(|end| *end <= size)
+            .ok_or_else(|| damaged("a member lies past its end"))?;
     }
     Ok(tree)
 }

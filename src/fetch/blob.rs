@@ -186,6 +186,10 @@ impl Blob {
         self.advance(|state| state.schedule.set_plan(ranges));
     }
 
+    pub fn pause_plan(self: &Arc<Self>, paused: bool) {
+        self.advance(|state| state.schedule.plan_is_paused = paused);
+    }
+
     pub async fn finish(self: &Arc<Self>) -> Result<()> {
         self.want(self.everything(), Level::Proven).await
     }

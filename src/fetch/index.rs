@@ -98,6 +98,9 @@ impl Unpacked {
     pub(super) async fn read_verified(&self, tree: &Arc<Tree>, range: &Range<u64>) -> Result<Vec<u8>> {
         retrying(|| async {
             let generation = self.blob.extents.generation();
+            if !self.blob.extents.covers(range, Level::Written) {
+                self.note_miss(range);
+            }
             tokio::join!(biased; self.verify(tree, range), async { self.blob.note_read(range) }).0?;
             let bytes = self.blob.extents.read(range, Level::Written)?;
             bytes.filter(|_| self.blob.extents.generation() == generation).ok_or_else(replaced)

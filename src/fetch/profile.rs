@@ -19,10 +19,6 @@ use crate::error::{Fault, Result};
 /// and further as the task proves to follow the profile.
 const FIRST_LEAD_BYTES: u64 = 16 << 20;
 const LEAD_FACTOR: u64 = 8;
-/// A task has left the profile once so many of its misses were not in it, and fewer than `READS_PER_STRAY` reads
-/// for each were.
-const MAX_STRAYS: u64 = 6;
-const READS_PER_STRAY: u64 = 16;
 
 #[derive(Default)]
 pub struct Profiling {
@@ -34,28 +30,18 @@ struct Replay {
     /// What the profile needs of the archive, and what it reads of the pack.
     raw: RangeSet<u64>,
     pack: RangeSet<u64>,
-    followed_bytes: watch::Sender<u64>,
-    followed_reads: u64,
-    strays: u64,
+    following: watch::Sender<Following>,
     inflating: AbortHandle,
 }
 
-impl Replay {
-    fn is_left(&self) -> bool {
-        self.strays >= MAX_STRAYS && self.followed_reads < self.strays * READS_PER_STRAY
-    }
+#[derive(Default)]
+struct Following {
+    /// From a read that is in the profile until a miss that is not.
+    now: bool,
+    bytes: u64,
 }
 
 impl Profiling {
-    /// Whether a miss of `raw` is one that the profile already takes care of.
-    pub(super) fn foresees(&self, raw: &Range<u64>) -> bool {
-        let mut replay = self.replay.lock();
-        let Some(replay) = replay.as_mut().filter(|replay| !replay.is_left()) else { return false };
-        let foreseen = replay.raw.gaps(raw).next().is_none();
-        replay.strays += u64::from(!foreseen);
-        foreseen
-    }
-
     /// Nobody holds the archive now, and the next to do so starts the profile afresh.
     pub(super) fn stop(&self) {
         self.replay.lock().take().inspect(|replay| replay.inflating.abort());
@@ -68,6 +54,21 @@ impl Unpacked {
         self.profile.recording.lock().replace(Profile::new())
     }
 
+    /// True if the profile takes care of `raw`.
+    pub(super) fn note_miss(&self, raw: &Range<u64>) -> bool {
+        let foreseen = self.profile.replay.lock().as_ref().is_some_and(|replay| replay.raw.gaps(raw).next().is_none());
+        self.set_following(foreseen);
+        foreseen
+    }
+
+    pub(super) fn set_following(&self, now: bool) {
+        let replay = self.profile.replay.lock();
+        let change = |following: &mut Following| std::mem::replace(&mut following.now, now) != now;
+        if replay.as_ref().is_some_and(|replay| replay.following.send_if_modified(change)) {
+            self.blob.pause_plan(!now);
+        }
+    }
+
     pub(super) fn note_read(&self, store: Store, range: &Range<u64>) {
         if let Some(reads) = self.profile.recording.lock().as_mut().filter(|it| it.len() < Tree::MAX_PROFILE_READS) {
             match reads.last_mut() {
@@ -75,22 +76,17 @@ impl Unpacked {
                 _ => reads.push((store, range.clone())),
             }
         }
-        let mut replay = self.profile.replay.lock();
-        let Some(replay) = replay.as_mut().filter(|replay| !replay.inflating.is_finished() || !self.blob.is_whole())
-        else {
-            return;
-        };
-        if replay.is_left() {
-            replay.inflating.abort();
-            self.blob.set_plan(Vec::new());
-        } else if (if store == Store::Pack { &replay.pack } else { &replay.raw }).overlaps(range) {
-            replay.followed_reads += 1;
-            replay.followed_bytes.send_modify(|bytes| *bytes += range.end - range.start);
-        }
+        let replay = self.profile.replay.lock();
+        let holds_it =
+            |replay: &&Replay| (if store == Store::Pack { &replay.pack } else { &replay.raw }).overlaps(range);
+        let Some(following) = replay.as_ref().filter(holds_it).map(|replay| &replay.following) else { return };
+        following.send_modify(|following| following.bytes += range.end - range.start);
+        drop(replay);
+        self.set_following(true);
     }
 
-    /// Fetches what the profile reads before the rest of the archive, and inflates it. Does nothing the second time.
-    pub(super) fn follow_profile(self: &Arc<Self>, tree: &Arc<Tree>) {
+    /// Gets ready to fetch what the profile reads before the rest, and to inflate it. Does nothing the second time.
+    pub(super) fn load_profile(self: &Arc<Self>, tree: &Arc<Tree>) {
         let Some((index, digests)) = self.index.as_ref().zip(tree.digests.as_ref()) else { return };
         let mut replay = self.profile.replay.lock();
         if tree.profile.is_empty() || replay.is_some() || !self.blob.sponsor.wants_all() {
@@ -115,11 +111,12 @@ impl Unpacked {
         inputs.retain(|input| !input.is_empty());
         numbers.retain(|number| !self.is_inflated(&tree.spans[*number as usize]));
         index.blob.set_plan(numbers.iter().map(|number| tree.spans[*number as usize].window()).collect());
+        self.blob.pause_plan(true);
         self.blob.set_plan(inputs.clone());
-        let (followed_bytes, followed) = watch::channel(0);
+        let (following, followed) = watch::channel(Following::default());
         let inflating = tokio::spawn(self.clone().inflate_ahead(tree.clone(), numbers, followed)).abort_handle();
         let raw = inputs.into_iter().collect();
-        *replay = Some(Replay { raw, pack, followed_bytes, followed_reads: 0, strays: 0, inflating });
+        *replay = Some(Replay { raw, pack, following, inflating });
     }
 
     /// Ends at the first failure, which a reader will meet again if it matters.
@@ -127,14 +124,14 @@ impl Unpacked {
         self: Arc<Self>,
         tree: Arc<Tree>,
         numbers: Vec<u32>,
-        followed: watch::Receiver<u64>,
+        followed: watch::Receiver<Following>,
     ) -> Result<()> {
         let mut total = 0;
         let inflate = |batch: Vec<u32>| {
             let (this, tree, mut followed, before) = (self.clone(), tree.clone(), followed.clone(), total);
             total += batch.iter().map(|number| tree.spans[*number as usize].length()).sum::<u64>();
             async move {
-                let allowed = |bytes: &u64| before <= FIRST_LEAD_BYTES + bytes * LEAD_FACTOR;
+                let allowed = |it: &Following| it.now && before <= FIRST_LEAD_BYTES + it.bytes * LEAD_FACTOR;
                 followed.wait_for(allowed).await.map(drop).map_err(Fault::other)?;
                 this.inflate(&tree, batch).await
             }

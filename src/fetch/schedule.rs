@@ -48,6 +48,7 @@ pub struct Schedule {
     spot: Option<Range<u64>>,
     /// What readers are expected to want, in order.
     plan: VecDeque<Range<u64>>,
+    pub plan_is_paused: bool,
 }
 
 impl Schedule {
@@ -63,6 +64,7 @@ impl Schedule {
             ahead: 0..0,
             spot: None,
             plan: VecDeque::new(),
+            plan_is_paused: false,
         }
     }
 
@@ -112,7 +114,7 @@ impl Schedule {
     fn next_planned(&mut self, written: &RangeSet<u64>) -> Option<Range<u64>> {
         loop {
             if let Some(gap) = self.first_gap(written, self.plan.front()?) {
-                return Some(cut(gap, 2 * PLAN_PIECE));
+                return Some(cut(gap, PLAN_PIECE));
             }
             self.plan.pop_front();
         }
@@ -155,7 +157,7 @@ impl Schedule {
         {
             self.cursor = wanted.end;
             let share = ((wanted.end - wanted.start) / URGENT_LANES).next_multiple_of(ALIGNMENT);
-            return Some(cut(gap, share.clamp(SMALL_FILE, MAX_PIECE)));
+            return Some(cut(gap, share.clamp(SMALL_FILE, MAX_PIECE / 2)));
         }
         if urgent.iter().any(|range| range.end - range.start > MAX_PIECE && written.gaps(range).next().is_some()) {
             return None;
@@ -163,7 +165,10 @@ impl Schedule {
         if let Some(gap) = self.near_spot(written).filter(|_| fill && self.lanes < SPOT_LANES) {
             return Some(gap);
         }
-        if let Some(gap) = (background && self.lanes < PLAN_LANES).then(|| self.next_planned(written)).flatten() {
+        if let Some(gap) = (background && !self.plan_is_paused && self.lanes < PLAN_LANES)
+            .then(|| self.next_planned(written))
+            .flatten()
+        {
             return Some(gap);
         }
         if self.lanes >= self.fill_lanes() {

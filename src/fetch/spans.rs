@@ -200,7 +200,7 @@ impl Unpacked {
         self.extractions.check(number)?;
         let span = &tree.spans[number as usize];
         let started = Instant::now();
-        let unforeseen = !self.profile.foresees(&span.raw);
+        let unforeseen = !self.note_miss(&span.raw);
         let around = async {
             if matches!(span.coding, Coding::Deflate { .. }) {
                 self.blob.note_read(&span.raw);

@@ -18,6 +18,8 @@ use crate::archive::{Data, Store, Tree, zip};
 use crate::error::{Cause, Fault, Result};
 use crate::worker::{Call, Event, Job, Outcome, Piece, Question};
 
+const MAX_DIRECTORY_GUESS: u64 = 12 << 20;
+
 /// Work that runs to its end whoever stops waiting for it.
 pub(super) type Task<T> = Shared<BoxFuture<'static, Result<T>>>;
 
@@ -107,7 +109,7 @@ impl Unpacked {
         if !self.is_whole() {
             let this = self.clone();
             let _ = self.loaded_or_loading();
-            tokio::spawn(async move { drop(this.tree().await) });
+            tokio::spawn(async move { this.tree().await.map(|_| this.set_following(true)) });
         }
     }
 
@@ -140,7 +142,7 @@ impl Unpacked {
             }
         });
         let tree = tree.await?;
-        self.follow_profile(&tree);
+        self.load_profile(&tree);
         self.fill();
         Ok(tree)
     }
@@ -225,9 +227,16 @@ impl Unpacked {
         let (blob, size) = (&self.blob, self.blob.origin.size);
         let tail = if zip::is_likely(&self.name) { size.saturating_sub(zip::TAIL_BYTES)..size } else { 0..0 };
         let head = 0..size.min(1);
-        let fill = async { blob.touch() };
+        let fill = async {
+            if !tail.is_empty() && blob.sponsor.wants_all() {
+                // Much of the central directory, a round trip before its place is known.
+                let guess = size - (size / 64).min(MAX_DIRECTORY_GUESS)..size;
+                blob.set_plan(vec![guess]);
+            }
+            blob.touch();
+        };
         let (head, tail, ()) =
-            tokio::join!(biased; blob.want(head, Level::Written), blob.want(tail, Level::Written), fill);
+            tokio::join!(biased; blob.want(head, Level::Written), blob.want(tail.clone(), Level::Written), fill);
         head.and(tail).map(|()| Job::Unpack { size, name: self.name.clone(), pattern: self.pattern.clone() })
     }
 
@@ -290,7 +299,9 @@ impl Unpacked {
             Question::Reserve(bytes) => return reservation.renew(bytes).await.map(|()| bytes),
             Question::Pace(_) => return Err(Call::unexpected()),
             Question::Expect(range) => {
-                self.blob.set_plan(vec![range]);
+                let blob = self.blob.clone();
+                // The proof then takes its round trip while the worker parses.
+                tokio::spawn(async move { blob.want(range, Level::Proven).await });
                 return Ok(0);
             }
             Question::Need(range) => self.blob.want(range.clone(), Level::Written).await.map(|()| range)?,

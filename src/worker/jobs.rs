@@ -2,30 +2,24 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::fs::{Advice, Mode, OFlags, ResolveFlags};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::task::spawn_blocking;
 
 use super::process::{Reporter, cancelled};
 use super::transfer::{RESERVE_STEP, Transfer};
+use super::warm::warm;
 use super::{Call, Job, Outcome, Piece, Question};
 use crate::archive::index::{Header, MAX_HEADER_BYTES};
 use crate::archive::{self, Input, Tree};
 use crate::error::Result;
-use crate::resource::decode_path;
 use crate::text;
-
-/// The most that one piece of advice has the kernel read.
-const READAHEAD_BYTES: NonZeroU64 = NonZeroU64::new(128 << 10).unwrap();
 
 /// Bounds memory. Extraction never waits for a source, so nobody is held up by a slow one.
 static EXTRACTIONS: Semaphore = Semaphore::const_new(16);
@@ -112,21 +106,6 @@ async fn read_source(job: Job, files: Vec<File>, transfer: Transfer<'_>) -> Resu
             Err(Call::unexpected())
         }
     }
-}
-
-fn warm(root: &Path, members: &[(String, u64)]) -> Result<()> {
-    let flags = OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
-    let (root, mut last) = (rustix::fs::open(root, flags | OFlags::PATH, Mode::empty())?, None);
-    for (path, size) in members {
-        let file =
-            File::from(rustix::fs::openat2(&root, decode_path(path), flags, Mode::empty(), ResolveFlags::BENEATH)?);
-        for offset in (0..*size).step_by(READAHEAD_BYTES.get() as usize) {
-            rustix::fs::fadvise(&file, offset, Some(READAHEAD_BYTES), Advice::WillNeed)?;
-        }
-        last = Some((file, size.saturating_sub(1)));
-    }
-    // Waiting keeps the kernel's queue short for the task's own requests.
-    last.map_or(Ok(()), |(file, end)| Ok(file.read_exact_at(&mut [0], end)?))
 }
 
 fn exactly<const N: usize>(files: Vec<File>) -> Result<[File; N]> {

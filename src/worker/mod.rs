@@ -8,6 +8,7 @@ mod link;
 mod process;
 mod protocol;
 mod transfer;
+mod warm;
 
 pub use identity::{Access, Identity, credential_environment};
 pub use link::{Call, Workers};
