@@ -15,6 +15,9 @@ pub enum Codec {
 /// What `zstd --long=30` needs; it bounds a decoder's memory.
 const MAX_WINDOW_LOG: u32 = 30;
 
+/// The blocks that `xz -T` writes are decoded at once, as far as this much memory goes.
+const XZ_THREADS_BYTES: u64 = 256 << 20;
+
 impl Codec {
     /// The compression around a file that starts with `head`.
     pub fn around(head: &[u8]) -> Option<Self> {
@@ -50,8 +53,10 @@ impl Codec {
                 Self::Gzip => consume(&mut sirocco::inflate::Reader::new(Format::Gzip, &mut *input))?,
                 Self::Bzip2 => consume(&mut bzip2::bufread::BzDecoder::new(&mut *input))?,
                 Self::Xz => {
-                    let (memory, flags) = (2 << MAX_WINDOW_LOG, liblzma::stream::CONCATENATED);
-                    let stream = liblzma::stream::Stream::new_stream_decoder(memory, flags)?;
+                    let threads = std::thread::available_parallelism()?.get() as u32;
+                    let mut builder = liblzma::stream::MtStreamBuilder::new();
+                    builder.threads(threads).memlimit_threading(XZ_THREADS_BYTES).memlimit_stop(2 << MAX_WINDOW_LOG);
+                    let stream = builder.decoder()?;
                     consume(&mut liblzma::bufread::XzDecoder::new_stream(&mut *input, stream))?;
                 }
                 Self::Zstd => {

@@ -14,7 +14,7 @@ use crate::fetch::Sponsor;
 const OPENS: usize = 12;
 const MAX_FILE_BYTES: u64 = 8 << 20;
 const MAX_TOTAL_BYTES: u64 = 512 << 20;
-const PARALLEL_FETCHES: usize = 64;
+const PARALLEL_FETCHES: usize = 128;
 
 pub struct Siblings {
     files: Vec<Weak<Resource>>,

@@ -201,7 +201,6 @@ impl Blob {
         if let Some(file) = whole()? {
             return Ok(Some(file));
         }
-        self.attend();
         let first = async {
             if self.origin.size <= SMALL_FILE || self.origin.all_or_nothing() {
                 self.finish().await
@@ -221,7 +220,11 @@ impl Blob {
             return Ok(Vec::new());
         }
         self.note_read(&range);
-        self.read_aside(range).await
+        let bytes = self.read_aside(range.clone()).await?;
+        if self.is_unattended() {
+            self.extents.uncache(&range);
+        }
+        Ok(bytes)
     }
 
     /// A read that says nothing of what will be read next.
@@ -234,13 +237,13 @@ impl Blob {
         }
     }
 
-    /// A large plain file that is being filled for later.
+    /// A large plain file. Until it is whole, its readers get it through the mount, which has a page cache of its own.
     pub(super) fn is_unattended(&self) -> bool {
         let state = self.state.lock();
         self.origin.size >= LARGE_FILE && !state.attended && !self.origin.all_or_nothing()
     }
 
-    /// Something reads the bytes as they come.
+    /// A worker reads the cache file as the bytes come.
     pub fn attend(&self) {
         self.state.lock().attended = true;
     }

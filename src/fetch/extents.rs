@@ -248,6 +248,18 @@ impl Extents {
         }
     }
 
+    /// Frees the pages of `range`, which nobody is likely to read here again.
+    pub fn uncache(&self, range: &Range<u64>) {
+        if let Ok(file) = File::open(&self.path) {
+            let _ = rustix::fs::fadvise(
+                file,
+                range.start,
+                (range.end - range.start).try_into().ok(),
+                rustix::fs::Advice::DontNeed,
+            );
+        }
+    }
+
     pub fn read_whole(&self) -> Result<Option<Vec<u8>>> {
         let size = self.state.lock().size;
         size.map_or(Ok(None), |size| self.read(&(0..size), Level::Proven))

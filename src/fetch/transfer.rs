@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::extents::replaced;
 use super::retry::{Retry, retrying};
+use super::schedule::SMALL_FILE;
 use super::{Blob, Level, Measurement, Reservation};
 use crate::error::{Cause, Fault, Result};
 use crate::resource::check_digest;
@@ -65,8 +66,12 @@ impl Blob {
                 vec![Part { url, version, base: 0, ranges: gaps.clone() }]
             }
         };
-        let job =
-            Job::Fetch { parts, stream, confirm: self.origin.listing.is_some(), unattended: self.is_unattended() };
+        let job = Job::Fetch {
+            parts,
+            stream,
+            confirm: self.origin.listing.is_some(),
+            unattended: self.is_unattended() && total(&gaps) > SMALL_FILE,
+        };
         let mut asked = Some(Instant::now());
         let mut call = self.fetcher.workers.start(&access, job, vec![file])?;
         let (mut unsettled, mut stopped) = (0, None);

@@ -61,3 +61,43 @@ fn a_small_file_costs_one_request_for_its_bytes_and_one_for_their_proof() {
     });
     assert_eq!(rest, (2 * 39, 39_000));
 }
+
+/// Whether the kernel has the member's first page, so that reading it takes no trip to the server.
+fn is_in_memory(member: &std::path::Path) -> bool {
+    shell("fincore --noheadings --output PAGES \"$0\"").arg(member).ok().trim() != "0"
+}
+
+#[test]
+fn members_that_a_task_is_likely_to_read_are_in_memory_first() {
+    if !needs(&["zip", "fincore"]) || !needs_root() {
+        return;
+    }
+    let node = Node::start();
+    (0..1200).for_each(|number| {
+        drop(node.write(&format!("e/{:02}/{:02}", number / 20, number % 20), format!("{number}\n")))
+    });
+    node.sh("cd e; zip -qr ../a.zip .; cp ../a.zip ../b.zip").ok();
+    let [lazy, demand] = ["a.zip#e", "b.zip#e --fetch demand"].map(|it| node.create(&format!("--archives {it}")));
+    let cat =
+        |members: &str| [&lazy, &demand].map(|workdir| node.sh(&format!("cat {members}")).current_dir(workdir).ok());
+    cat("e/30/03 e/30/04");
+    eventually("the directory's other members are read", || is_in_memory(&lazy.join("e/30/19")));
+    assert!(!is_in_memory(&lazy.join("e/59/19")));
+    cat("e/[01]?/*");
+    eventually("a scan brings all members", || is_in_memory(&lazy.join("e/59/19")));
+    assert!(!is_in_memory(&demand.join("e/30/19")) && !is_in_memory(&demand.join("e/59/19")));
+    let expected = node.sh("cat e/*/*").ok();
+    assert_eq!(cat("e/*/*"), [expected.clone(), expected]);
+}
+
+#[test]
+fn a_damaged_member_that_only_the_read_ahead_meets_does_not_fail_the_task() {
+    if !needs(&["zip"]) {
+        return;
+    }
+    let node = Node::start();
+    node.sh("for n in 1 2 3 4; do echo member-$n > $n; done; zip -0q good.zip [1-4]; sed s/member-3/MEMBER-3/ good.zip > a.zip").ok();
+    let run = |task: &str| node.sh(&format!("sidefs run --archives a.zip#e -- sh -c '{task}'"));
+    assert_eq!(run("cat e/1 e/2; sleep 0.3; cat e/4").ok(), "member-1\nmember-2\nmember-4");
+    run("cat e/3; true").exits(125).says(&["the member `3`", "expected CRC"]);
+}
