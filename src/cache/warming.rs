@@ -12,7 +12,7 @@ use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::Resource;
-use crate::archive::{Body, Tree};
+use crate::archive::{Body, Data, Tree};
 use crate::error::Result;
 use crate::fetch::{Sponsor, Unpacked, batches};
 use crate::resource::encode_name;
@@ -84,9 +84,9 @@ async fn warm(
     }
 }
 
-/// Zero for all but files.
+/// Zero for all but ordinary files.
 fn size(tree: &Tree, node: u32) -> u64 {
-    tree.node(node).filter(|node| matches!(node.body, Body::File(_))).map_or(0, |node| node.size)
+    tree.node(node).filter(|node| matches!(node.body, Body::File(Data::Flat(..)))).map_or(0, |node| node.size)
 }
 
 struct Guesser {

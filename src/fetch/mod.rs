@@ -3,9 +3,11 @@
 //! Bytes are *written* when a worker has put them in the cache file, and *proven* once the source has afterwards
 //! been seen to still be the pinned version. Readers get only proven bytes, or those whose CRC or digest has passed.
 
+mod ahead;
 mod blob;
 mod directory;
 mod extents;
+mod in_place;
 mod index;
 mod journal;
 mod profile;

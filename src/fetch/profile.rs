@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
 use super::Unpacked;
-use super::spans::{batches, spare_processors};
+use super::ahead::{batches, spare_processors};
 use crate::archive::{Profile, Store, Tree};
 use crate::error::{Fault, Result};
 
@@ -98,15 +98,11 @@ impl Unpacked {
                 inputs.push(digests.around(range));
                 continue;
             }
-            for number in tree.spans_in(range).filter(|number| seen.insert(*number)) {
+            for number in pack.gaps(range).flat_map(|new| tree.spans_in(&new)).filter(|number| seen.insert(*number)) {
                 inputs.push(Self::input_of(tree, &tree.spans[number as usize]));
                 numbers.push(number);
             }
             pack.insert(range.clone());
-            // Each span can be in many reads, and a made-up profile could have all of them in every one.
-            if seen.len() == tree.spans.len() {
-                break;
-            }
         }
         inputs.retain(|input| !input.is_empty());
         numbers.retain(|number| !self.is_inflated(&tree.spans[*number as usize]));

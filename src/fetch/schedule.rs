@@ -139,7 +139,8 @@ impl Schedule {
         written.gaps(within).find_map(|gap| self.claimed.gaps(&gap).next())
     }
 
-    /// The next range for a new lane: what readers wait for, then the plan and read-ahead if `background`, then the rest if `fill`.
+    /// The next range for a new lane: what readers wait for, then the plan and read-ahead if `background`, then the
+    /// rest if `fill`.
     pub fn next(
         &mut self,
         written: &RangeSet<u64>,
@@ -159,6 +160,7 @@ impl Schedule {
             let share = ((wanted.end - wanted.start) / URGENT_LANES).next_multiple_of(ALIGNMENT);
             return Some(cut(gap, share.clamp(SMALL_FILE, MAX_PIECE / 2)));
         }
+        // Nothing else takes the link from a reader who waits for much.
         if urgent.iter().any(|range| range.end - range.start > MAX_PIECE && written.gaps(range).next().is_some()) {
             return None;
         }

@@ -9,6 +9,7 @@ use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
+use super::ahead::Sweep;
 use super::extents::replaced;
 use super::profile::Profiling;
 use super::retry::retrying;
@@ -39,6 +40,7 @@ pub struct Unpacked {
     /// Read since the last [`Self::shed_if_unused`].
     used: AtomicBool,
     pub(super) extractions: Extractions,
+    pub(super) sweep: Sweep,
     pub(super) profile: Profiling,
 }
 
@@ -59,8 +61,8 @@ impl Unpacked {
         pattern: Option<String>,
     ) -> Arc<Self> {
         blob.attend();
-        let (state, used, extractions, profile) = Default::default();
-        Arc::new(Self { blob, index, pack, table, name, pattern, state, used, extractions, profile })
+        let (state, used, extractions, sweep, profile) = Default::default();
+        Arc::new(Self { blob, index, pack, table, name, pattern, state, used, extractions, sweep, profile })
     }
 
     /// The archive's own bytes, and its index's.

@@ -1,0 +1,59 @@
+//! Huge zip members that are stored without compression, and so need no copy in the pack.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+
+use super::retry::retrying;
+use super::{Level, Unpacked};
+use crate::archive::{Coding, Span, Tree, zip};
+use crate::error::{Cause, Result};
+use crate::worker::Call;
+
+impl Unpacked {
+    /// Reads a stored member from the source's own bytes, once they are proved to be the pinned version.
+    ///
+    /// Its CRC cannot be checked until all of it is there. Its end, and the read that completes it, wait for that,
+    /// so nobody goes through a damaged one without an error.
+    pub(super) async fn read_in_place(
+        self: &Arc<Self>,
+        tree: &Arc<Tree>,
+        number: u32,
+        range: Range<u64>,
+    ) -> Result<Vec<u8>> {
+        let Some(span @ &Span { coding: Coding::InPlace { size }, .. }) = tree.spans.get(number as usize) else {
+            return Err(Call::unexpected());
+        };
+        self.extractions.check(number)?;
+        let is_there = || self.blob.extents.covers(&span.raw, Level::Written);
+        let was_there = is_there();
+        let header = span.raw.start..span.raw.start.saturating_add(zip::LOCAL_HEADER_BYTES as u64);
+        // The header is short, so this is nearly the right place, and spares a round trip.
+        let nearly = |offset: u64| header.end.saturating_add(offset).min(span.raw.end);
+        let (bytes, _) = tokio::try_join!(
+            self.blob.read_aside(header.clone()),
+            self.blob.want(nearly(range.start)..nearly(range.end + 1024), Level::Proven)
+        )?;
+        let start = span.raw.start + zip::local_header_length(&bytes)?;
+        if start.saturating_add(size) > span.raw.end {
+            return Err(Cause::Damaged.fault("the archive is damaged: the member runs into the next"));
+        }
+        let bytes = self.blob.read(start + range.start..start + range.end).await?;
+        if !self.is_inflated(span) && is_there() {
+            drop(self.start_batch(tree, vec![number]));
+            if range.end == size || !was_there {
+                retrying(|| self.extract(tree, number)).await?;
+            }
+        }
+        self.extractions.check(number).map(|()| bytes)
+    }
+
+    /// Checks the CRC of each member that is read in place.
+    pub(super) async fn check_in_place(self: &Arc<Self>, tree: &Arc<Tree>) -> Result<()> {
+        let unchecked =
+            |(_, span): &(u32, &Span)| matches!(span.coding, Coding::InPlace { .. }) && !self.is_inflated(span);
+        let numbers: Vec<u32> = (0..).zip(&tree.spans).filter(unchecked).map(|(number, _)| number).collect();
+        try_join_all(numbers.into_iter().map(|number| retrying(move || self.extract(tree, number)))).await.map(drop)
+    }
+}
