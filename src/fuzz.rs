@@ -10,7 +10,7 @@ use crate::resource::hadoop::Properties;
 use crate::resource::{Declaration, Kind, manifest};
 
 /// Calls `parse` on mutations of `sample`, and checks that they reach both outcomes.
-fn fuzz(sample: &[u8], tokens: &[&[u8]], parse: impl Fn(&mut Vec<u8>) -> bool) {
+pub fn fuzz(sample: &[u8], tokens: &[&[u8]], parse: impl Fn(&mut Vec<u8>) -> bool) {
     assert!(parse(&mut sample.to_vec()), "the sample itself must be valid");
     let rounds = std::env::var("FUZZ_ROUNDS").map_or(1000, |rounds| rounds.parse().unwrap());
     let occupied: Vec<usize> = (0..sample.len()).filter(|at| sample[*at] != 0).collect();

@@ -70,7 +70,10 @@ pub enum Command {
     /// Check that this machine and its node can serve, and say how to fix what cannot
     Doctor,
     /// Explain a path in a container: where it leads, or why it does not open
-    Why { path: PathBuf },
+    Why {
+        /// In a working directory; a relative one may also be in your latest container
+        path: PathBuf,
+    },
     /// Show entries, with their sources, versions and states
     Ls {
         /// A container, or a path in one [default: the current container, else all of yours]
@@ -169,6 +172,7 @@ pub enum ContainerCommand {
     Env { id: String },
     /// Print what a container runtime must bind, as Docker or Podman arguments quoted for a shell
     Mounts {
+        /// The container
         id: String,
         /// Print the `mounts` of an OCI configuration instead
         #[arg(long)]

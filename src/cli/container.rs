@@ -65,6 +65,14 @@ pub fn create_for(
     Ok(container)
 }
 
+/// For an id that a scheduler chooses. Anyone can foresee it and take it first, so it then gets a random ending.
+pub fn with_free_id<T>(id: &str, create: impl Fn(String) -> Result<T>) -> Result<T> {
+    match create(id.to_owned()) {
+        Err(fault) if fault == crate::container::taken(id) => create(format!("{id}-{}", text::random_id::<5>()?)),
+        created => created,
+    }
+}
+
 pub fn create_and_print(
     client: &Client,
     id: Option<String>,

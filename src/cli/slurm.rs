@@ -11,7 +11,7 @@ use super::arguments::{Owner, Resources, SlurmHook};
 use super::{container, output, terminal};
 use crate::container::{ContainerView, Leftovers, Summary, environment};
 use crate::control::{Client, Request};
-use crate::error::{Cause, During, Fault, Result};
+use crate::error::{During, Fault, Result};
 use crate::resource::{Declaration, manifest};
 use crate::{text, users};
 
@@ -39,19 +39,33 @@ fn application(job: u64) -> String {
 fn job_container(client: &Client, job: u64) -> Result<ContainerView> {
     let json = std::env::var(MANIFEST).unwrap_or_default();
     let restarts: u32 = std::env::var("SLURM_RESTART_COUNT").ok().and_then(|it| it.parse().ok()).unwrap_or(0);
-    // The digest gives a step with another manifest its own container, and keeps others from guessing the id.
+    // The digest gives a step with another manifest its own container.
     let id = format!("{}.{restarts}-{:.10}", application(job), text::sha256(json.as_bytes())?);
-    let existing = || client.ask::<ContainerView>(&Request::View { id: id.clone() });
-    match existing() {
-        Ok(container) if !container.finished => return Ok(container),
-        Err(fault) if fault.cause != Cause::Missing => return Err(fault),
-        _ => {}
+    let existing = || -> Result<Option<ContainerView>> {
+        let found = own_containers(client, job)?.into_iter().find(|it| it.state == "live" && it.id.starts_with(&id));
+        found.map(|found| client.ask(&Request::View { id: found.id })).transpose()
+    };
+    if let Some(container) = existing()? {
+        return Ok(container);
     }
     let resources = Resources { declared: pinned_declarations(&json)?, ..Resources::default() };
     let owner = Owner { app: Some(application(job)), user: None };
-    container::create(client, Some(id.clone()), &resources, &owner, None, false)
+    container::with_free_id(&id, |id| {
         // Another task may have been quicker.
-        .or_else(|fault| existing().ok().filter(|container| !container.finished).ok_or(fault))
+        container::create(client, Some(id), &resources, &owner, None, false).or_else(|fault| existing()?.ok_or(fault))
+    })
+}
+
+fn user() -> String {
+    users::name_of(rustix::process::geteuid().as_raw())
+}
+
+/// Root is shown everyone's, and anyone can name an application so.
+fn own_containers(client: &Client, job: u64) -> Result<Vec<Summary>> {
+    let (mut containers, app, user): (Vec<Summary>, _, _) =
+        (client.ask(&Request::Containers)?, application(job), user());
+    containers.retain(|container| container.app == app && container.user == user);
+    Ok(containers)
 }
 
 /// Nodes do not talk to each other, so only pins can make them agree on a version.
@@ -109,11 +123,9 @@ fn export_variables(client: &Client, container: &ContainerView) -> Result<()> {
 
 /// Everything is released before anything is moved, since a move may be slow and be cut short.
 fn release(client: &Client, job: u64, node: &Path, job_directory: Option<&Path>) -> Result<()> {
-    let (app, user) = (application(job), users::name_of(rustix::process::geteuid().as_raw()));
-    let mut containers: Vec<Summary> = client.ask(&Request::Containers)?;
-    containers.retain(|container| container.app == app && container.user == user);
+    let containers = own_containers(client, job)?;
     let endings: Vec<_> = containers.iter().map(|it| container::end(client, &it.id, Leftovers::Keep)).collect();
-    let mut results = vec![client.ask(&Request::FinishApp { app, user: Some(user) })];
+    let mut results = vec![client.ask(&Request::FinishApp { app: application(job), user: Some(user()) })];
     results.extend(endings.into_iter().map(|ending| {
         let Some(answer) = ending?.filter(|answer| !answer.value.leftovers.is_empty()) else { return Ok(()) };
         let id = &answer.value.holder;

@@ -35,7 +35,14 @@ fn describe(status: &Status) -> String {
     let hit_rate = |rate: f64| format!("{:.0}% ({} of {})", rate * 100.0, usage.hits, usage.hits + usage.misses);
     let rows = [
         ("Node", format!("{} (sidefs {}, pid {})", status.mount.display(), status.version, status.pid)),
-        ("Containers", status.containers.to_string()),
+        (
+            "Containers",
+            format!(
+                "{}{}",
+                status.containers,
+                if status.draining { ", and no new ones: it is being unmounted" } else { "" }
+            ),
+        ),
         ("Resources", status.resources.to_string()),
         (
             "Cache size",

@@ -44,9 +44,22 @@ pub fn current_directory(container: &ContainerView) -> &Path {
     container.link_into.as_ref().map_or(&container.workdir, |link_into| &link_into.directory)
 }
 
+/// A search path of this process, without what an earlier container added, whose code would otherwise come first.
+fn inherited(name: &str) -> Option<OsString> {
+    let (value, earlier) = (std::env::var_os(name)?, std::env::var_os("SIDEFS_WORKDIR").map(PathBuf::from));
+    let was_added = |part: &PathBuf| {
+        let Some((workdir, mount)) = earlier.as_ref().and_then(|it| Some((it, it.parent()?.parent()?))) else {
+            return false;
+        };
+        let is_resolved = ["files", "archives"].iter().any(|area| part.starts_with(mount.join(area)));
+        part == workdir || name == "CLASSPATH" && (is_resolved || *part == workdir.join("*"))
+    };
+    Some(join(std::env::split_paths(&value).filter(|part| !was_added(part)).map(OsString::from), ":"))
+        .filter(|it| !it.is_empty())
+}
+
 /// Builds on this process's own variables.
 pub fn of(container: &ContainerView) -> Environment {
-    let inherited = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());
     let workdir = container.workdir.as_os_str().to_owned();
     let mut variables = vec![("SIDEFS_WORKDIR".to_owned(), workdir.clone())];
     for name in ["PYTHONPATH", "LD_LIBRARY_PATH"] {
@@ -57,6 +70,8 @@ pub fn of(container: &ContainerView) -> Environment {
         let first = container.user_classpath_first;
         let (before, after) = (inherited("CLASSPATH").filter(|_| !first), inherited("CLASSPATH").filter(|_| first));
         variables.push(("CLASSPATH".to_owned(), join([own].into_iter().chain(before).chain(jars).chain(after), ":")));
+    } else if inherited("CLASSPATH").unwrap_or_default() != std::env::var_os("CLASSPATH").unwrap_or_default() {
+        variables.push(("CLASSPATH".to_owned(), inherited("CLASSPATH").unwrap_or_else(|| ".".into())));
     }
     for (kind, names) in PROPERTIES {
         let entries: Vec<&EntryView> = container.entries.iter().filter(|entry| entry.kind == kind).collect();

@@ -290,7 +290,8 @@ impl Containers {
     }
 }
 
-fn taken(id: &str) -> Fault {
+/// The refusal of an id that is in use.
+pub fn taken(id: &str) -> Fault {
     Fault::other(format!("A container `{id}` already exists"))
         .hint(format!("Choose another id, or remove it with `sidefs container remove {id}`"))
 }

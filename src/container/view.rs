@@ -33,7 +33,6 @@ pub struct ContainerView {
     pub user_classpath_first: bool,
     pub entries: Vec<EntryView>,
     pub problems: Vec<Problem>,
-    #[serde(default)]
     pub finished: bool,
 }
 

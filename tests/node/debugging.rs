@@ -228,3 +228,11 @@ fn metrics_are_served_past_stalled_scrapers_and_after_a_crash() {
     eventually("a new server", || node.server_pid() != server);
     has(&get("/metrics"), &["200 OK", "sidefs_evictions_total 0\n"]);
 }
+
+#[test]
+fn the_log_can_be_json() {
+    let node = Node::with_config("log_format = 'json'");
+    let log = std::fs::read_to_string(node.path("cache/v1/node.log")).unwrap();
+    let lines: Vec<serde_json::Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(lines.iter().any(|line| line["level"] == "INFO" && line["fields"]["message"] == "serving"), "{log}");
+}

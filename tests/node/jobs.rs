@@ -181,3 +181,17 @@ fn a_class_path_too_long_for_a_variable_uses_a_wildcard() {
     let run = "mkdir lib; touch lib/{1..1500}.jar; sidefs run --id c --libjars 'lib/*' -- printenv CLASSPATH";
     assert_eq!(node.sh(run).ok(), format!("{0}:{0}/*", node.path("mnt/containers/c").display()));
 }
+
+#[test]
+fn an_earlier_containers_code_is_not_on_the_search_paths() {
+    let node = Node::start();
+    node.sh("touch old.jar new.jar").ok();
+    let [_, new, bare] = ["old --libjars old.jar", "new --libjars new.jar", "bare"].map(|options| node.create(options));
+    let paths_in = |id: &str| {
+        let enter = "export PYTHONPATH=/own CLASSPATH=/own; set -a; eval \"$(sidefs container env old)\"";
+        node.sh(&format!("{enter}; eval \"$(sidefs container env {id})\"; echo $PYTHONPATH $CLASSPATH")).ok()
+    };
+    let (jar, new, bare) = (new.join("new.jar").read_link().unwrap(), new.display(), bare.display());
+    assert_eq!(paths_in("new"), format!("/own:{new} {new}:/own:{}", jar.display()));
+    assert_eq!(paths_in("bare"), format!("/own:{bare} /own"));
+}

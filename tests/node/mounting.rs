@@ -20,6 +20,7 @@ fn unmount_waits_for_containers_or_is_forced() {
     node.create("d");
     let mut draining = node.sidefs(["unmount", "mnt", "--drain"]).spawn().unwrap();
     eventually("new containers are refused", || node.sh("sidefs run -- true").run().stderr.contains("being unmounted"));
+    assert!(node.sh("sidefs doctor").exits(1).stdout.contains("being unmounted"));
     node.sh("sidefs container remove c; sidefs container remove d").ok();
     assert!(draining.wait().unwrap().success());
     assert_eq!(node.sh("ls -A mnt; ! grep $PWD /proc/mounts").ok(), "");

@@ -175,3 +175,22 @@ fn only_root_and_service_users_act_for_others_and_never_as_root() {
     assert_eq!(node.sh("sidefs run --user daemon --output o -- sh -c 'id -un; touch out'").ok(), "daemon");
     assert_eq!(node.path("o/out").metadata().unwrap().uid(), ALICE.ids().0);
 }
+
+#[test]
+fn taking_a_schedulers_container_id_first_gains_nothing() {
+    if !needs_root() {
+        return;
+    }
+    let node = Node::start();
+    node.write("data", "right");
+    let hook = "export SLURM_JOB_ID=7 SIDEFS_MANIFEST=$(cat ../job.json); sidefs slurm task-prolog | sed -n 's/^export SIDEFS_WORKDIR=//p'";
+    node.sh("sidefs manifest --files data > job.json").ok();
+    let squatted = node.sh_as(User::BOB, hook).ok();
+    let own = node.sh(&format!("cd bin; {hook}")).ok();
+    assert!(own.starts_with(&format!("{squatted}-")), "{own}");
+    assert_eq!(node.sh(&format!("cd bin; {hook}; stat -c %U {own}")).ok(), format!("{own}\nroot"));
+
+    node.sh_as(User::BOB, "sidefs container create container_1").ok();
+    let launch = "SIDEFS_FETCH= sidefs yarn launch --id container_1 --app a --job-user alice -- echo ran";
+    assert_eq!(node.sh_as(User::ALICE, launch).ok(), "ran");
+}

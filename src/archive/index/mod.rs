@@ -1,4 +1,4 @@
-//! The index of an archive: a header, a table and windows. `docs/index-format.md` describes the format.
+//! The index of an archive: a header, a table and windows. `docs/indexes.md` describes the format.
 
 mod build;
 mod restart;

@@ -72,11 +72,7 @@ pub fn check(mount: Option<&OsStr>) -> Result<()> {
 
 /// Fails unless the node and its mounts answer, a disk has room, and it takes new containers.
 pub fn require_ready(client: &Client) -> Result<()> {
-    let status = status_of(client.clone())?;
-    if status.draining {
-        return Err(Fault::other("The node is being unmounted"));
-    }
-    let error = serving::check(&status).into_iter().find(|finding| finding.level == Level::Error);
+    let error = examine(client.clone())?.into_iter().find(|finding| finding.level == Level::Error);
     error.map_or(Ok(()), |finding| Err(Fault::other(finding.message)))
 }
 

@@ -15,6 +15,11 @@ pub fn check(status: &Status) -> Vec<Finding> {
     let directory = status.mount.display();
     let containers = text::count(status.containers, "container");
     let mut findings = vec![Finding::fine("node", format!("sidefs {} at `{directory}`, {containers}", status.version))];
+    if status.draining {
+        let (message, hint) =
+            ("It is being unmounted, and takes no new containers", "Stop `sidefs unmount --drain` to undo that");
+        findings.push(Finding::problem(Level::Error, "node", message, hint));
+    }
     for area in Area::ALL {
         let (place, subject) = (status.mount.join(area.to_string()), area.to_string());
         findings.push(match reach_mount(&place) {

@@ -8,6 +8,7 @@ use std::os::fd::AsFd;
 use std::process::{Child, Command, ExitStatus};
 use std::time::Duration;
 
+use clap::ValueEnum;
 use nix::sys::signal::SigSet;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
@@ -17,6 +18,7 @@ use crate::cli::{container, terminal};
 use crate::container::{ContainerView, Job, Leftovers};
 use crate::control::{Client, Owner, Request};
 use crate::error::{Cause, During, Fault, Result};
+use crate::resource::FetchMode;
 use crate::worker::credential_environment;
 use crate::{sys, text};
 
@@ -53,7 +55,10 @@ fn create<'a>(
     arguments: &Launch,
     entries: impl Iterator<Item = &'a OsString>,
 ) -> Result<ContainerView> {
-    let fetch = arguments.fetch.unwrap_or_default();
+    let fetch = match std::env::var("SIDEFS_FETCH").unwrap_or_default().trim() {
+        "" => FetchMode::default(),
+        mode => FetchMode::from_str(mode, true).map_err(Fault::other).during(|| "In `SIDEFS_FETCH`")?,
+    };
     let declarations = entries.map(|it| entry::declaration(&it.to_string_lossy(), fetch)).collect::<Result<_>>()?;
     let (job_user, mut environment) = (entry::decode(&arguments.job_user), credential_environment());
     // Without Kerberos, this is how YARN's localizer would have introduced itself.
@@ -63,8 +68,11 @@ fn create<'a>(
 
     // YARN launches a container again under the same id, maybe before the node has seen the last launch end.
     container::end(client, &arguments.id, Leftovers::Discard)?;
-    let (id, token, job) = (arguments.id.clone(), text::random_id::<8>()?, Job { declarations, ..Job::default() });
-    client.ask(&Request::Create { id, token, job, owner, link_into: None, watch: true })
+    let job = Job { declarations, ..Job::default() };
+    container::with_free_id(&arguments.id, |id| {
+        let (token, job, owner) = (text::random_id::<8>()?, job.clone(), owner.clone());
+        client.ask(&Request::Create { id, token, job, owner, link_into: None, watch: true })
+    })
 }
 
 /// Waits for the task, but ends it once it has been refused a version that is gone for good. MapReduce takes a task's

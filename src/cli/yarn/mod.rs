@@ -11,7 +11,6 @@ use clap::{Args, Subcommand};
 use super::doctor;
 use crate::control::Client;
 use crate::error::Result;
-use crate::resource::FetchMode;
 
 #[derive(Subcommand)]
 pub enum YarnCommand {
@@ -35,9 +34,6 @@ pub struct Launch {
     /// The NodeManager's settings, with which YARN would have read the sources
     #[arg(long, value_name = "DIR")]
     hadoop_conf: Option<PathBuf>,
-    /// When bytes are fetched [default: lazy]
-    #[arg(long, env = "SIDEFS_FETCH")]
-    fetch: Option<FetchMode>,
     /// The container's command and its arguments
     #[arg(required = true, last = true)]
     command: Vec<OsString>,

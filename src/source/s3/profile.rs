@@ -91,6 +91,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn no_file_makes_the_parser_panic() {
+        let sample = b"[profile a] # note\nservices = s\ns3 =\n  key = value ; note\n[services s]\ns3 =\n  url = x\n";
+        crate::fuzz::fuzz(sample, &[b"[", b"]", b"=", b" #", b"\n ", "é".as_bytes()], |bytes| {
+            Profile::parse("a", &String::from_utf8_lossy(bytes), "").is_some()
+        });
+    }
+
+    #[test]
     fn both_files_and_nested_settings_make_a_profile() {
         let config = "[profile  work] # mine\r\nregion = a ; old\r\ns3 =\r\n  addressing_style = path\r\n\
                       services = own\r\naws_access_key_id = loses\r\n[work]\r\nregion = b\r\n\

@@ -1,11 +1,11 @@
 //! The parts of the trait that are quicker to check directly than through a node, against the real server.
 
 #[path = "../../../tests/sources/s3_server.rs"]
-#[allow(dead_code)]
+#[allow(dead_code, reason = "shared with the other tests")]
 mod server;
 
 #[path = "../../../tests/sources/s3_mock.rs"]
-#[allow(dead_code)]
+#[allow(dead_code, reason = "shared with the other tests")]
 mod mock;
 
 use self::mock::{Mock, Reply};
