@@ -7,10 +7,11 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 
 use super::tree::Link;
 use super::{Body, Data, MAX_UNPACKED_BYTES, Node, Time, Tree, refused_member};
-use crate::error::Result;
+use crate::error::{Cause, Result};
 
 const MAX_NAME_BYTES: usize = 255;
 pub(super) const MAX_PATH_BYTES: usize = 4095;
+const MAX_EXTENTS: usize = 1 << 21;
 const MAX_SYMLINK_HOPS: usize = 40;
 
 pub enum Member<'a> {
@@ -36,6 +37,7 @@ pub struct Builder {
     /// Positions in `links`, by directory and name.
     positions: HashTable<u32>,
     hasher: DefaultHashBuilder,
+    extents: usize,
     /// Members mostly follow their siblings, so the last parent is remembered.
     last_parent: Option<(Vec<u8>, u32)>,
 }
@@ -43,8 +45,8 @@ pub struct Builder {
 impl Default for Builder {
     fn default() -> Self {
         let tree = Tree { nodes: vec![directory(Tree::ROOT, None)], ..Tree::default() };
-        let (links, positions, hasher, last_parent) = Default::default();
-        Self { tree, links, positions, hasher, last_parent }
+        let (links, positions, hasher, extents, last_parent) = Default::default();
+        Self { tree, links, positions, hasher, extents, last_parent }
     }
 }
 
@@ -84,7 +86,12 @@ impl Builder {
             Member::File { size, .. } if size > MAX_UNPACKED_BYTES => {
                 return Err(refused_member(path, "is larger than the limit of 1 TiB"));
             }
-            Member::File { size, data } => self.push(leaf(size, Body::File(data)))?,
+            Member::File { size, data } => {
+                if let Data::Sparse(_, extents) = &data {
+                    count_extents(&mut self.extents, extents.len())?;
+                }
+                self.push(leaf(size, Body::File(data)))?
+            }
             Member::Symlink(target) => {
                 check_target(path, target.len() as u64)?;
                 let data = Data::Text(self.tree.intern(target)?);
@@ -257,6 +264,14 @@ impl Tree {
         let is_directory = matches!(self.nodes[node as usize].body, Body::Directory { .. });
         self.nodes[if is_directory { parent } else { node } as usize].link_count += 1;
     }
+}
+
+pub(super) fn count_extents(total: &mut usize, more: usize) -> Result<()> {
+    *total = total.saturating_add(more);
+    if *total > MAX_EXTENTS {
+        return Err(Cause::Damaged.fault(format!("the archive's sparse files have more than {MAX_EXTENTS} pieces")));
+    }
+    Ok(())
 }
 
 pub(super) fn is_legal_name(name: &[u8]) -> bool {

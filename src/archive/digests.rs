@@ -10,7 +10,7 @@ use crate::error::Result;
 
 const MIN_BLOCK_BYTES: u64 = 64 << 10;
 /// The most blocks that an archive has, so that a huge one's table still comes in one round trip.
-const MAX_BLOCKS: u64 = 1 << 16;
+pub(super) const MAX_BLOCKS: u64 = 1 << 16;
 
 /// The first half of a BLAKE3 hash.
 type Digest = [u8; 16];

@@ -148,6 +148,10 @@ impl Sponsor for Account {
     async fn reserve(&self, bytes: u64) -> Result<()> {
         let cache = self.cache.upgrade().ok_or_else(|| Cause::Other.fault("the node is stopping"))?;
         let disk = self.disk();
+        // A member can claim any size, and nothing should be evicted for one that could never fit.
+        if disk.headroom() + i128::from(cache.bytes()) < bytes.into() {
+            return Err(disk.full(bytes));
+        }
         if cache.needs_room(&disk, bytes) {
             let (cache, disk, id) = (cache.clone(), disk.clone(), self.id.clone());
             tokio::task::spawn_blocking(move || cache.make_room(&disk, bytes, &id)).await?;

@@ -6,7 +6,7 @@ use super::{Cache, Requester};
 use crate::archive::index::Header;
 use crate::error::{Cause, Fault, Result};
 use crate::fetch::Index;
-use crate::resource::{Declaration, Namespace, Pin, Uri, sibling_url};
+use crate::resource::{Declaration, Namespace, Pin, Uri};
 use crate::worker::{Call, Job, Outcome};
 
 impl Cache {
@@ -31,8 +31,8 @@ impl Cache {
         };
         let visibility = if is_public { declaration.visibility } else { Some(index.namespace.visibility()) };
         let mut first_fault = None;
-        for path in header.archive_paths() {
-            let uri = Uri { url: sibling_url(&declaration.uri.url, path), bare: declaration.uri.bare };
+        for url in header.archive_urls(&declaration.uri.url) {
+            let uri = Uri { url, bare: declaration.uri.bare };
             let its_archive = |fault: Fault| fault.during(format!("its archive `{uri}`"));
             if self.trusted(&uri.url).is_some() != self.trusted(&declaration.uri.url).is_some() {
                 first_fault.get_or_insert(its_archive(Fault::other("only one of the two is under `public_prefixes`")));

@@ -110,7 +110,14 @@ impl Cache {
                     _ => readable(record),
                 };
                 let same_size = pin.size.is_none_or(|size| size == record.size);
-                record.sha256 == pin.sha256 && same_shape(record) && shared_enough && same_size && resource.is_whole()
+                // An index's digest says nothing of the archive that lies beside another copy of it.
+                let same_archive = record.archive.is_none() && !declaration.names_an_index() || record.url == uri.url;
+                same_archive
+                    && record.sha256 == pin.sha256
+                    && same_shape(record)
+                    && shared_enough
+                    && same_size
+                    && resource.is_whole()
             });
         }
         // The same path is another file in another mount namespace.

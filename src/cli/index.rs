@@ -33,20 +33,21 @@ pub fn write(client: impl FnOnce() -> Result<Client>, arguments: IndexArguments)
     let windows = tempfile::tempfile_in(&directory).during(cannot_write)?;
     let mut draft = Draft::new(&raw, &archive_name.to_string_lossy(), windows).during(cannot_index)?;
     let write = |draft: &Draft| -> Result<NamedTempFile> {
-        // It tells the members' names, so it is for those who can read the archive.
-        let mut builder = tempfile::Builder::new();
-        let mut file = builder.prefix(".").suffix(INDEX_SUFFIX).tempfile_in(&directory)?;
-        let same_group = std::os::unix::fs::fchown(file.as_file(), None, Some(before.gid())).is_ok();
-        let readers = before.mode() & if same_group { 0o044 } else { 0o004 };
-        file.as_file().set_permissions(Permissions::from_mode(0o600 | readers))?;
+        let mut file = tempfile::Builder::new().prefix(".").suffix(INDEX_SUFFIX).tempfile_in(&directory)?;
+        admit_readers_of(&raw, file.as_file())?;
         draft.write(relative.as_os_str().as_bytes(), &mut file)?;
         Ok(file)
     };
+    let mut delivered = Ok(());
     if profile {
         let name = name.unwrap_or_else(|| output.file_name().unwrap_or_default().to_string_lossy().into_owned());
         let unprofiled = write(&draft).during(cannot_write)?;
-        let recorded = profile::record(&client()?, unprofiled.path(), &name, &command);
-        draft.set_profile(recorded.during(|| format!("Did not write `{}`", output.display()))?);
+        let reads;
+        (reads, delivered) = profile::record(&client()?, unprofiled.path(), &name, &command)?;
+        if let (Err(_), Err(fault)) = (&reads, &delivered) {
+            terminal::error(fault);
+        }
+        draft.set_profile(reads.during(|| format!("Did not write `{}`", output.display()))?);
     }
     let index = write(&draft).during(cannot_write)?;
     let after = raw.metadata()?;
@@ -67,7 +68,24 @@ pub fn write(client: impl FnOnce() -> Result<Client>, arguments: IndexArguments)
             "The index is large because the members are so small that their names are much of the archive",
         );
     }
-    Ok(())
+    delivered
+}
+
+/// An index tells the members' names, so nobody may read it who could not read the archive.
+fn admit_readers_of(archive: &File, index: &File) -> Result<()> {
+    let (found, acl) = (archive.metadata()?, "system.posix_acl_access");
+    let same_group = std::os::unix::fs::fchown(index, None, Some(found.gid())).is_ok();
+    // The directory may have handed one down.
+    let _ = rustix::fs::fremovexattr(index, acl);
+    let has_acl = rustix::fs::fgetxattr(archive, acl, &mut [0u8; 0][..]).is_ok();
+    let readers = if has_acl {
+        0
+    } else if same_group || found.mode() & 0o044 == 0o044 {
+        0o044
+    } else {
+        0
+    };
+    Ok(index.set_permissions(Permissions::from_mode(0o600 | found.mode() & readers))?)
 }
 
 fn open_archive(path: &Path) -> Result<(File, Metadata)> {

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
 
 use super::{container, run, terminal};
 use crate::archive::Profile;
@@ -11,7 +12,13 @@ use crate::error::{During, Fault, Result};
 use crate::resource::{Declaration, FetchMode, Kind, Uri, Visibility};
 use crate::text;
 
-pub fn record(client: &Client, index: &Path, name: &str, command: &[OsString]) -> Result<Profile> {
+/// Returns the profile, and whether what the command made was moved to the current directory.
+pub fn record(
+    client: &Client,
+    index: &Path,
+    name: &str,
+    command: &[OsString],
+) -> Result<(Result<Profile>, Result<()>)> {
     let url = url::Url::from_file_path(index).map_err(|()| Fault::other("the index has no absolute path"))?;
     // In an application of its own, so that the kernel has none of it cached and nothing stays behind.
     let declaration = Declaration {
@@ -36,13 +43,12 @@ pub fn record(client: &Client, index: &Path, name: &str, command: &[OsString]) -
         }
     }
     let (problems, delivered) = run::finish(client, &container.id, false, Path::new("."));
-    if let Err(fault) = &delivered {
-        terminal::error(fault);
-    }
-    if let Some(problem) = problems.into_iter().find(|problem| problem.delivered) {
-        return Err(problem.fault);
-    }
-    match outcome? {
+    let failed_read = problems.into_iter().find(|problem| problem.delivered).map(|problem| problem.fault);
+    Ok((failed_read.map_or(outcome, Err).and_then(|outcome| judge(outcome, name)), delivered))
+}
+
+fn judge(outcome: (ExitStatus, Option<Profile>), name: &str) -> Result<Profile> {
+    match outcome {
         (status, _) if !status.success() => Err(Fault::other(format!("the command failed ({status})"))),
         (_, None) => Err(Fault::other("the node was restarted during the command").hint("Try again")),
         (_, Some(reads)) if reads.is_empty() => Err(Fault::other("the command read nothing of the archive")

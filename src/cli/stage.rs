@@ -104,11 +104,10 @@ fn plan(source: &Uri, directory: &Url, uploads: &mut Vec<Upload>) -> Result<(Url
 fn archive_of(index: &Uri, copy: &Url) -> Result<Upload> {
     let path = index.local_path().ok_or_else(|| Fault::other("it is not a local path"))?;
     let header = Header::of(&fs_err::File::open(path)?.into_file())?;
-    let paths = header.archive_paths();
-    let local =
-        paths.iter().filter_map(|path| sibling_url(&index.url, path).to_file_path().ok()).find(|it| it.exists());
-    let (local, name) = local.zip(paths.last()).ok_or_else(|| Fault::other("its archive is missing"))?;
-    Ok(Upload { digest: text::sha256(fs_err::File::open(&local)?)?, local, target: sibling_url(copy, name) })
+    let mut places = header.archive_urls(&index.url).into_iter().filter_map(|url| url.to_file_path().ok());
+    let local = places.find(|place| place.is_file()).ok_or_else(|| Fault::other("its archive is missing"))?;
+    let (digest, target) = (text::sha256(fs_err::File::open(&local)?)?, sibling_url(copy, header.archive_name()));
+    Ok(Upload { local, digest, target })
 }
 
 impl Upload {

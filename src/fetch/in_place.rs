@@ -14,8 +14,8 @@ use crate::worker::Call;
 impl Unpacked {
     /// Reads a stored member from the source's own bytes, once they are proved to be the pinned version.
     ///
-    /// Its CRC cannot be checked until all of it is there. Its end, and the read that completes it, wait for that,
-    /// so nobody goes through a damaged one without an error.
+    /// Its CRC cannot be checked until all of it is there. From then on reads wait for that, so nobody goes through a
+    /// damaged one without an error.
     pub(super) async fn read_in_place(
         self: &Arc<Self>,
         tree: &Arc<Tree>,
@@ -26,8 +26,6 @@ impl Unpacked {
             return Err(Call::unexpected());
         };
         self.extractions.check(number)?;
-        let is_there = || self.blob.extents.covers(&span.raw, Level::Written);
-        let was_there = is_there();
         let header = span.raw.start..span.raw.start.saturating_add(zip::LOCAL_HEADER_BYTES as u64);
         // The header is short, so this is nearly the right place, and spares a round trip.
         let nearly = |offset: u64| header.end.saturating_add(offset).min(span.raw.end);
@@ -40,13 +38,10 @@ impl Unpacked {
             return Err(Cause::Damaged.fault("the archive is damaged: the member runs into the next"));
         }
         let bytes = self.blob.read(start + range.start..start + range.end).await?;
-        if !self.is_inflated(span) && is_there() {
-            drop(self.start_batch(tree, vec![number]));
-            if range.end == size || !was_there {
-                retrying(|| self.extract(tree, number)).await?;
-            }
+        if !self.is_inflated(span) && self.blob.extents.covers(&span.raw, Level::Written) {
+            retrying(|| self.extract(tree, number)).await?;
         }
-        self.extractions.check(number).map(|()| bytes)
+        Ok(bytes)
     }
 
     /// Checks the CRC of each member that is read in place.

@@ -22,7 +22,8 @@ const SPOT_LANES: usize = 12;
 /// A lane is idle for one round trip of each piece, so a distant source needs more of them.
 const FILL_LANES: RangeInclusive<usize> = 6..=14;
 const LATENCY_PER_LANE: Duration = Duration::from_millis(7);
-const PLAN_LANES: usize = 12;
+/// No fewer than the fill can have, which would otherwise overtake the plan.
+const PLAN_LANES: usize = *FILL_LANES.end();
 const MAX_LANES: usize = 24;
 /// The link is shared by lanes, so a reader who waits for much gets most of them.
 const URGENT_LANES: u64 = 12;

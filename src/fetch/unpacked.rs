@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::ahead::Sweep;
-use super::extents::replaced;
+use super::extents::{Generation, replaced};
 use super::profile::Profiling;
 use super::retry::retrying;
 use super::spans::Extractions;
@@ -39,6 +39,8 @@ pub struct Unpacked {
     state: Mutex<State>,
     /// Read since the last [`Self::shed_if_unused`].
     used: AtomicBool,
+    /// The copy of the source that [`Self::finish`] has passed.
+    checked: Mutex<Option<Generation>>,
     pub(super) extractions: Extractions,
     pub(super) sweep: Sweep,
     pub(super) profile: Profiling,
@@ -61,8 +63,8 @@ impl Unpacked {
         pattern: Option<String>,
     ) -> Arc<Self> {
         blob.attend();
-        let (state, used, extractions, sweep, profile) = Default::default();
-        Arc::new(Self { blob, index, pack, table, name, pattern, state, used, extractions, sweep, profile })
+        let (state, used, checked, extractions, sweep, profile) = Default::default();
+        Arc::new(Self { blob, index, pack, table, name, pattern, state, used, checked, extractions, sweep, profile })
     }
 
     /// The archive's own bytes, and its index's.
@@ -115,16 +117,19 @@ impl Unpacked {
         }
     }
 
+    /// Fetches everything, and makes the checks that a first read would otherwise make or go without.
     pub async fn finish(self: &Arc<Self>) -> Result<()> {
-        if self.is_whole() {
+        let needs_no_check = self.blob.origin.listing.is_some() || self.index.is_none() && self.pack.is_whole();
+        if self.is_whole() && (needs_no_check || *self.checked.lock() == Some(self.blob.extents.generation())) {
             return Ok(());
         }
         let tree = self.tree().await?;
         if tree.whole_pack_crc.is_none() {
             futures_util::future::try_join_all(self.blobs().map(|blob| blob.finish())).await?;
-            let everything = self.blob.everything();
+            let (everything, generation) = (self.blob.everything(), self.blob.extents.generation());
             retrying(|| self.verify(&tree, &everything)).await?;
             self.check_in_place(&tree).await?;
+            *self.checked.lock() = Some(generation);
         }
         Ok(())
     }

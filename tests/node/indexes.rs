@@ -100,6 +100,7 @@ fn an_archive_that_no_longer_matches_is_an_error() {
         let outcome =
             run("", "sh -c 'cat e/data; true'").exits(125).says(&["no longer matches its index", "sidefs index"]);
         assert!(outcome.stdout.len() < data.len() && data.starts_with(outcome.stdout.as_bytes()));
+        run("--fetch background", "sleep 0.5").ok();
         run("--fetch eager", "true").fails(&["no longer matches its index"]);
         node.sh(&format!("echo >> {archive}")).ok();
         run("", "true").exits(125).says(&["no longer matches its index", "bytes instead of"]);
@@ -191,6 +192,8 @@ fn the_pair_can_be_moved_staged_and_pinned() {
     node.restart();
     assert_eq!(origin.traffic(|| drop(node.sh(&format!("sidefs run --manifest job.json {compare}")).ok())), (0, 0));
     node.sh("sidefs cache verify").ok();
+    node.sh("mv a.zip v2.zip; mv a.zip.sidefs v2.zip.sidefs").ok();
+    node.sh(&format!("sidefs run --archives v2.zip.sidefs#e {compare}")).ok();
 }
 
 #[test]
@@ -262,5 +265,55 @@ fn a_huge_stored_zip_member_is_read_in_place_and_still_checked() {
     flip(&node.path("m.zip"), 20 << 20);
     let damage = ["the member `model`", "expected CRC"];
     node.sh("sidefs run --archives m.zip#e -- sh -c 'cat e/model > /dev/null; true'").exits(125).says(&damage);
-    node.sh("sidefs cache clean; sidefs prefetch --archives m.zip").fails(&damage);
+    node.sh("sidefs cache clean").ok();
+    for _ in 0..2 {
+        node.sh("sidefs prefetch --archives m.zip").fails(&damage);
+    }
+    node.sh("sidefs run --archives m.zip#e -- head -c 1 e/model").fails(&damage);
+}
+
+#[test]
+fn a_bad_copy_of_the_archive_does_not_spoil_the_digest_of_its_index() {
+    if !needs(&["zip"]) {
+        return;
+    }
+    let node = Node::start();
+    indexed(&node, MIB);
+    node.sh("mkdir mirror; cp a.tar* mirror").ok();
+    flip(&node.path("mirror/a.tar"), 5000);
+    node.sh("for d in . mirror; do sidefs manifest --checksum --archives $d/a.tar.sidefs#e > $d/m.json; done").ok();
+    let spoilt = node.create("--manifest mirror/m.json --fetch background");
+    eventually("the mirror is fetched", || node.entry(&spoilt, "e")["state"] == "complete");
+    node.sh("sidefs run --manifest m.json -- cmp e/data $PWD/data").ok();
+}
+
+#[test]
+fn a_large_member_among_very_many_tiny_ones_still_has_restart_points() {
+    let (node, origin, mut tar) = (Node::start(), Origin::start(), tar::Builder::new(Vec::new()));
+    let tiny = (0..20_000).map(|seed| (hex::encode(random_bytes(8, seed)), Vec::new()));
+    for (name, content) in tiny.chain([("model".into(), random_bytes(4 * MIB, 1))]) {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(content.len() as u64);
+        tar.append_data(&mut header, name, &content[..]).unwrap();
+    }
+    node.write("a.tar", tar.into_inner().unwrap());
+    node.sh("gzip -1 a.tar; sidefs index a.tar.gz").exits(0).says(&["The index is large"]);
+    origin.copy(&node, &["a.tar.gz", "a.tar.gz.sidefs"]);
+    let read =
+        format!("sidefs run --fetch demand --archives {}#e -- tail -c 10 e/model", origin.url("a.tar.gz.sidefs"));
+    let (_, bytes) = origin.traffic(|| drop(node.sh(&read).ok()));
+    assert!(bytes < MIB as u64, "{bytes}");
+}
+
+#[test]
+fn a_member_that_claims_more_than_the_disk_evicts_nothing() {
+    if !needs(&["python3"]) {
+        return;
+    }
+    let node = Node::start();
+    let pack = "import zipfile\nwith zipfile.ZipFile('a.zip', 'w', 8) as z: z.writestr('m', 'x'); z.filelist[0].file_size = 2**40 - 1";
+    node.write("pack.py", pack);
+    node.sh("python3 pack.py; sidefs prefetch --files pack.py").ok();
+    node.sh("sidefs run --archives a.zip#e -- cat e/m").fails(&[]);
+    assert_eq!(node.resources().len(), 2);
 }

@@ -1,5 +1,6 @@
 //! Start-up profiles.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -29,21 +30,23 @@ fn a_cold_node_fetches_what_was_read_first_and_unasked() {
         assert_eq!(profiled.says(&["Recorded", "3.0 MiB"]).stdout.trim(), expected);
         assert!(node.containers().is_empty() && node.resources().is_empty());
 
-        let (index, starts) = (format!("{archive}.sidefs"), Arc::new(Mutex::new(Vec::new())));
+        let (index, asked) = (format!("{archive}.sidefs"), Arc::new(Mutex::new(BTreeSet::new())));
         origin.copy(&node, &[archive, &index]);
-        let seen = starts.clone();
+        let seen = asked.clone();
+        // The fill starts at the front, and gets nowhere until the profile has been asked for.
         origin.intercept(move |request| {
             let range = request.headers.get("range").filter(|_| request.target.ends_with(archive))?;
-            let start: usize = range.trim_start_matches("bytes=").split('-').next()?.parse().ok()?;
-            seen.lock().push((start + MEMBER_BYTES / 4) / MEMBER_BYTES);
-            std::thread::sleep(std::time::Duration::from_millis(100));
+            let member = range.trim_start_matches("bytes=").split('-').next()?.parse::<usize>().ok()? / MEMBER_BYTES;
+            seen.lock().insert(member);
+            if member < 20 {
+                eventually("the profile is fetched", || [21, 30].iter().all(|member| seen.lock().contains(member)));
+            }
             None
         });
         let workdir = node.create(&format!("--files job --archives {}#venv", origin.url(&index)));
-        node.sh("ls venv/").current_dir(&workdir).ok();
+        node.sh("head -c 1 venv/37").current_dir(&workdir).ok();
+        eventually("the profile is fetched", || [21, 30].iter().all(|member| asked.lock().contains(member)));
         eventually("the archive is fetched", || node.entry(&workdir, "venv")["state"] == "complete");
-        let first = &starts.lock()[..12];
-        assert!([37, 21, 30].iter().all(|member| first.contains(member)), "{first:?}");
         assert_eq!(node.sh("sh job").current_dir(&workdir).ok(), expected);
         node.remove(&workdir);
         node.sh("sidefs cache clean").ok();
@@ -83,4 +86,5 @@ fn a_command_that_fails_or_reads_nothing_leaves_no_index() {
     profile("-- cp e/a result").ok();
     assert_eq!(node.sh("cat result a; ls *.sidefs").ok(), "x\nx\na.tgz.sidefs");
     assert!(node.containers().is_empty());
+    profile("-- cp --remove-destination e/a result").exits(1).says(&["Wrote", "already exists", "It is kept"]);
 }

@@ -12,6 +12,8 @@ use crate::error::{During, Fault, Result};
 
 /// What the table and the windows together aim for, which leaves room for a profile.
 const TOTAL_SHARE: f64 = 0.028;
+/// Even if the table takes it all: an index without restart points would be of no use.
+const MIN_WINDOWS_SHARE: f64 = 0.002;
 const TABLE_LEVEL: i32 = 12;
 const GZIP_TRAILER_BYTES: u64 = 8;
 
@@ -48,7 +50,7 @@ impl Draft {
         if tree.whole_pack_crc.is_none() {
             check_and_place_members(&mut tree, raw)?;
         }
-        let share = (TOTAL_SHARE - packed_table(&tree)?.len() as f64 / size as f64).max(0.0);
+        let share = (TOTAL_SHARE - packed_table(&tree)?.len() as f64 / size as f64).max(MIN_WINDOWS_SHARE);
         let mut splitter =
             Splitter { raw, size, ample_input, share, windows: &windows, windows_bytes: 0, spans: Vec::new() };
         if tree.whole_pack_crc.is_some() {

@@ -9,11 +9,13 @@ use std::io::Read;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use url::Url;
 
 pub use self::build::Draft;
 use super::Tree;
 use super::span::Slice;
 use crate::error::{Cause, Fault, Result};
+use crate::resource::{INDEX_SUFFIX, sibling_url, source_name};
 
 pub(super) const MAGIC: &[u8] = b"sidefs index\n";
 const VERSION: u8 = 1;
@@ -68,12 +70,18 @@ impl Header {
         }
     }
 
-    /// Where the archive may be, from the index's directory: where it was, or else beside the index.
-    pub fn archive_paths(&self) -> Vec<&[u8]> {
-        let mut paths: Vec<&[u8]> =
-            [&self.archive_path[..]].into_iter().chain(self.archive_path.rsplit(|byte| *byte == b'/').next()).collect();
-        paths.dedup();
-        paths
+    /// Where the archive of the index at `url` may be: where it was, beside the index, or renamed as the index is.
+    pub fn archive_urls(&self, url: &Url) -> Vec<Url> {
+        let own_name = source_name(url).unwrap_or_default();
+        let renamed = own_name.strip_suffix(INDEX_SUFFIX).filter(|stem| !stem.is_empty()).map(str::as_bytes);
+        let paths = [&self.archive_path[..], self.archive_name()].into_iter().chain(renamed);
+        let mut urls: Vec<Url> = paths.map(|path| sibling_url(url, path)).collect();
+        urls.dedup();
+        urls
+    }
+
+    pub fn archive_name(&self) -> &[u8] {
+        self.archive_path.rsplit(|byte| *byte == b'/').next().unwrap_or_default()
     }
 
     /// Whether `file` starts as an index of any version does, as far as it goes.

@@ -8,7 +8,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::damaged;
-use crate::archive::builder::{check_target, directory, is_legal_name};
+use crate::archive::builder::{check_target, count_extents, directory, is_legal_name};
+use crate::archive::digests::MAX_BLOCKS;
 use crate::archive::tree::Link;
 use crate::archive::{Body, Coding, Data, Digests, Extent, MAX_UNPACKED_BYTES, Node, Span, Store, Time, Tree};
 use crate::error::{Fault, Result};
@@ -24,11 +25,23 @@ struct Entry<'a> {
 
 #[derive(Serialize, Deserialize)]
 enum Content<'a> {
-    Directory { children: u32 },
-    File { inflated: bool, place: Step },
-    Sparse { inflated: bool, size: u64, pieces: Vec<(u64, Step)> },
+    Directory {
+        children: u32,
+    },
+    File {
+        inflated: bool,
+        place: Step,
+    },
+    /// Its pieces follow the entry.
+    Sparse {
+        inflated: bool,
+        size: u64,
+        pieces: usize,
+    },
     Symlink(&'a [u8]),
-    HardLink { entry: u32 },
+    HardLink {
+        entry: u32,
+    },
     Fifo,
 }
 
@@ -108,6 +121,7 @@ fn encode_entries(tree: &Tree, bytes: &mut Vec<u8>) -> Result<()> {
     for entry in 0u32.. {
         let Some((name, index, node)) = queue.pop_front() else { break };
         let first = *first_entries.entry(index).or_insert(entry);
+        let mut pieces = Vec::new();
         let content = match &node.body {
             _ if first != entry => Content::HardLink { entry: first },
             Body::Directory { children, .. } => {
@@ -120,8 +134,8 @@ fn encode_entries(tree: &Tree, bytes: &mut Vec<u8>) -> Result<()> {
             Body::File(Data::Sparse(store, extents)) => {
                 let piece =
                     |it: &Extent| (it.file_offset, places.step(&(it.store_offset..it.store_offset + it.length)));
-                let pieces = extents.iter().map(piece).collect();
-                Content::Sparse { inflated: *store == Store::Pack, size: node.size, pieces }
+                pieces.extend(extents.iter().map(piece));
+                Content::Sparse { inflated: *store == Store::Pack, size: node.size, pieces: pieces.len() }
             }
             Body::Symlink(Data::Text(target)) => Content::Symlink(tree.text(target)),
             Body::Fifo => Content::Fifo,
@@ -130,6 +144,7 @@ fn encode_entries(tree: &Tree, bytes: &mut Vec<u8>) -> Result<()> {
         let since = |time: Time| time.seconds.wrapping_sub(std::mem::replace(&mut seconds, time.seconds));
         let mtime = node.mtime.map(since).zip(node.mtime.map(|time| time.nanoseconds));
         put(bytes, &Entry { name, mtime, content })?;
+        pieces.iter().try_for_each(|piece| put(bytes, piece))?;
     }
     Ok(())
 }
@@ -153,7 +168,8 @@ pub fn decode(mut bytes: &[u8], archive_size: u64, windows_start: u64) -> Result
         tree.pack_size = pack.end;
         tree.spans.push(Span { raw, pack, crc32, coding });
     }
-    tree.digests = Some(Digests::new(archive_size, take(&mut bytes)?));
+    let blocks = (0..take::<u64>(&mut bytes)?.min(MAX_BLOCKS)).map(|_| take(&mut bytes));
+    tree.digests = Some(Digests::new(archive_size, blocks.collect::<Result<_>>()?));
     for _ in 0..take::<usize>(&mut bytes)?.min(Tree::MAX_PROFILE_READS) {
         let (inflated, step) = take(&mut bytes)?;
         tree.profile.push((store(inflated), reads.range(step)?));
@@ -172,6 +188,7 @@ fn decode_entries(bytes: &mut &[u8]) -> Result<Tree> {
     let (mut tree, mut places, mut seconds) = (Tree { nodes, links, ..Tree::default() }, Cursor::default(), 0i64);
     // Directories whose children are still to come, with the places of those among the links.
     let (mut parents, mut promised) = (VecDeque::<(u32, Range<u32>)>::new(), 0u32);
+    let mut extents_count = 0;
     let misshapen = || damaged("its members are not a tree");
     for entry in 0..count {
         let Entry { name, mtime, content } = take(bytes)?;
@@ -198,10 +215,12 @@ fn decode_entries(bytes: &mut &[u8]) -> Result<Tree> {
                 Some(leaf(place.1, Body::File(Data::Flat(store(inflated), places.range(place)?.start))))
             }
             Content::Sparse { inflated, size, pieces } => {
-                let extent = |(file_offset, step): (u64, Step)| {
+                count_extents(&mut extents_count, pieces)?;
+                let extent = |_| {
+                    let (file_offset, step): (u64, Step) = take(bytes)?;
                     Ok(Extent { file_offset, store_offset: places.range(step)?.start, length: step.1 })
                 };
-                let extents = pieces.into_iter().map(extent).collect::<Result<_>>()?;
+                let extents = (0..pieces).map(extent).collect::<Result<_>>()?;
                 Some(leaf(size.min(MAX_UNPACKED_BYTES), Body::File(Data::Sparse(store(inflated), extents))))
             }
             Content::Symlink(target) => {
