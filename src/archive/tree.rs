@@ -116,7 +116,9 @@ impl Tree {
     pub const MAX_PROFILE_READS: usize = 1 << 18;
 
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        postcard::to_extend(self, MAGIC.to_vec()).map_err(Fault::other)
+        let mut bytes = Vec::with_capacity(self.text.len() + 32 * (self.nodes.len() + self.spans.len()));
+        bytes.extend(MAGIC);
+        postcard::to_extend(self, bytes).map_err(Fault::other)
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {

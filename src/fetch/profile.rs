@@ -19,6 +19,8 @@ use crate::error::{Fault, Result};
 /// and further as the task proves to follow the profile.
 const FIRST_LEAD_BYTES: u64 = 16 << 20;
 const LEAD_FACTOR: u64 = 8;
+/// Unrelated programs share a few libraries, so one read in the profile proves little.
+const READS_PER_STRAY: u64 = 32;
 
 #[derive(Default)]
 pub struct Profiling {
@@ -36,9 +38,11 @@ struct Replay {
 
 #[derive(Default)]
 struct Following {
-    /// From a read that is in the profile until a miss that is not.
+    /// From a read that is in the profile until a miss that is not, if the task mostly keeps to the profile.
     now: bool,
+    reads: u64,
     bytes: u64,
+    strays: u64,
 }
 
 impl Profiling {
@@ -56,17 +60,29 @@ impl Unpacked {
 
     /// True if the profile takes care of `raw`.
     pub(super) fn note_miss(&self, raw: &Range<u64>) -> bool {
-        let foreseen = self.profile.replay.lock().as_ref().is_some_and(|replay| replay.raw.gaps(raw).next().is_none());
-        self.set_following(foreseen);
-        foreseen
+        self.update_following(|replay, following| {
+            if replay.raw.gaps(raw).next().is_some() {
+                (following.now, following.strays) = (false, following.strays + 1);
+            }
+        })
     }
 
-    pub(super) fn set_following(&self, now: bool) {
+    /// Without waiting for a task to read anything.
+    pub(super) fn start_following(&self) {
+        self.update_following(|_, following| following.now = true);
+    }
+
+    /// Returns whether the profile is followed now.
+    fn update_following(&self, change: impl FnOnce(&Replay, &mut Following)) -> bool {
         let replay = self.profile.replay.lock();
-        let change = |following: &mut Following| std::mem::replace(&mut following.now, now) != now;
-        if replay.as_ref().is_some_and(|replay| replay.following.send_if_modified(change)) {
+        let Some(replay) = replay.as_ref() else { return false };
+        let before = replay.following.borrow().now;
+        replay.following.send_modify(|following| change(replay, following));
+        let now = replay.following.borrow().now;
+        if now != before {
             self.blob.pause_plan(!now);
         }
+        now
     }
 
     pub(super) fn note_read(&self, store: Store, range: &Range<u64>) {
@@ -76,13 +92,12 @@ impl Unpacked {
                 _ => reads.push((store, range.clone())),
             }
         }
-        let replay = self.profile.replay.lock();
-        let holds_it =
-            |replay: &&Replay| (if store == Store::Pack { &replay.pack } else { &replay.raw }).overlaps(range);
-        let Some(following) = replay.as_ref().filter(holds_it).map(|replay| &replay.following) else { return };
-        following.send_modify(|following| following.bytes += range.end - range.start);
-        drop(replay);
-        self.set_following(true);
+        self.update_following(|replay, following| {
+            if (if store == Store::Pack { &replay.pack } else { &replay.raw }).overlaps(range) {
+                (following.reads, following.bytes) = (following.reads + 1, following.bytes + range.end - range.start);
+                following.now = following.reads > following.strays * READS_PER_STRAY;
+            }
+        });
     }
 
     /// Gets ready to fetch what the profile reads before the rest, and to inflate it. Does nothing the second time.

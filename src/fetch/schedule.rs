@@ -17,7 +17,7 @@ const MAX_READAHEAD: u64 = 64 << 20;
 /// Wanting more than this at once is bulk work, not a waiting reader.
 const MAX_URGENT: u64 = 64 << 20;
 /// So many pieces on each side of a scattered read are fetched next.
-const SPOT_PIECES: u64 = 3;
+const SPOT_PIECES: u64 = 8;
 const SPOT_LANES: usize = 12;
 /// A lane is idle for one round trip of each piece, so a distant source needs more of them.
 const FILL_LANES: RangeInclusive<usize> = 6..=14;

@@ -13,12 +13,14 @@ use super::ahead::Sweep;
 use super::extents::{Generation, replaced};
 use super::profile::Profiling;
 use super::retry::retrying;
+use super::schedule::SMALL_FILE;
 use super::spans::Extractions;
 use super::{Blob, Extents, Index, Level, Reservation};
 use crate::archive::{Data, Store, Tree, zip};
 use crate::error::{Cause, Fault, Result};
 use crate::worker::{Call, Event, Job, Outcome, Piece, Question};
 
+/// About what a link carries until the place of a zip's directory is known.
 const MAX_DIRECTORY_GUESS: u64 = 12 << 20;
 
 /// Work that runs to its end whoever stops waiting for it.
@@ -113,7 +115,7 @@ impl Unpacked {
         if !self.is_whole() {
             let this = self.clone();
             let _ = self.loaded_or_loading();
-            tokio::spawn(async move { this.tree().await.map(|_| this.set_following(true)) });
+            tokio::spawn(async move { this.tree().await.map(|_| this.start_following()) });
         }
     }
 
@@ -306,9 +308,15 @@ impl Unpacked {
             Question::Reserve(bytes) => return reservation.renew(bytes).await.map(|()| bytes),
             Question::Pace(_) => return Err(Call::unexpected()),
             Question::Expect(range) => {
+                self.blob.set_plan(vec![range.clone()]);
                 let blob = self.blob.clone();
-                // The proof then takes its round trip while the worker parses.
-                tokio::spawn(async move { blob.want(range, Level::Proven).await });
+                // Waiting for all of it at once would have it all arrive last. The proof then overlaps the parsing.
+                tokio::spawn(async move {
+                    for offset in range.clone().step_by(SMALL_FILE as usize) {
+                        blob.want(offset..offset + 1, Level::Written).await?;
+                    }
+                    blob.want(range, Level::Proven).await
+                });
                 return Ok(0);
             }
             Question::Need(range) => self.blob.want(range.clone(), Level::Written).await.map(|()| range)?,

@@ -67,7 +67,10 @@ async fn write_table(
     let [raw, pack, table] = exactly(files)?;
     let input = Arriving { raw, size, reporter, runtime: Handle::current(), reserved: 0.into() };
     spawn_blocking(move || {
-        let bytes = make(&input, &pack)?.to_bytes()?;
+        let tree = make(&input, &pack)?;
+        let bytes = tree.to_bytes()?;
+        // Freeing a large one takes a while, and readers wait.
+        input.runtime.spawn_blocking(move || drop(tree));
         input.ask(Question::Reserve(bytes.len() as u64))?;
         table.write_all_at(&bytes, 0)?;
         Ok(Outcome::Filled(Piece { range: 0..bytes.len() as u64, crc32: crc32fast::hash(&bytes) }))
