@@ -18,6 +18,8 @@ use crate::resource::Version;
 const PROOF_INTERVAL: Duration = Duration::from_secs(1);
 
 const LARGE_FILE: u64 = 64 << 20;
+/// In bytes a second. Beyond this, filling two page caches may be what holds a reader back.
+const FAST_SOURCE: f64 = 400e6;
 
 pub struct Origin {
     pub url: Url,
@@ -64,6 +66,8 @@ struct State {
     wants: Vec<Want>,
     touched: bool,
     attended: bool,
+    /// When a task first opened it, and how much was written then.
+    opened: Option<(Instant, u64)>,
     stream_only: bool,
     proving: bool,
     last_proof: Instant,
@@ -81,6 +85,7 @@ impl Blob {
             wants: Vec::new(),
             touched: false,
             attended: false,
+            opened: None,
             stream_only: !origin.ranges || !origin.validated,
             proving: false,
             last_proof: Instant::now(),
@@ -123,7 +128,7 @@ impl Blob {
     /// Stops background work until the next touch.
     pub fn rest(&self) {
         let mut state = self.state.lock();
-        state.touched = false;
+        (state.touched, state.opened) = (false, None);
         state.schedule.stop_reading_ahead();
         state.fault.take_if(|fault| fault.cause == Cause::Damaged);
     }
@@ -201,10 +206,12 @@ impl Blob {
         if let Some(file) = whole()? {
             return Ok(Some(file));
         }
+        let written = self.extents.written_bytes();
+        self.state.lock().opened.get_or_insert((Instant::now(), written));
         let first = async {
             if self.origin.size <= SMALL_FILE || self.origin.all_or_nothing() {
                 self.finish().await
-            } else if self.extents.written_bytes() == 0 {
+            } else if written == 0 {
                 self.want(0..1, Level::Written).await
             } else {
                 Ok(())
@@ -237,10 +244,17 @@ impl Blob {
         }
     }
 
-    /// A large plain file. Until it is whole, its readers get it through the mount, which has a page cache of its own.
+    /// A large plain file that is being filled for later, or that arrives very fast. Until it is whole, its readers get
+    /// it through the mount, which has a page cache of its own; later ones are passed through to this file's.
     pub(super) fn is_unattended(&self) -> bool {
         let state = self.state.lock();
-        self.origin.size >= LARGE_FILE && !state.attended && !self.origin.all_or_nothing()
+        let is_fast = |(since, before): (Instant, u64)| {
+            self.extents.written_bytes().saturating_sub(before) as f64 > FAST_SOURCE * since.elapsed().as_secs_f64()
+        };
+        self.origin.size >= LARGE_FILE
+            && !state.attended
+            && !self.origin.all_or_nothing()
+            && state.opened.is_none_or(is_fast)
     }
 
     /// A worker reads the cache file as the bytes come.
