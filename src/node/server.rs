@@ -99,7 +99,7 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
     let leave = move |client: Option<&UnixStream>| {
         link.tell(&Notice::Leaving, client.map(AsFd::as_fd).as_slice());
         flushed.commit(true);
-        std::process::exit(0);
+        flushed.fetcher.workers.exit_with_them();
     };
     let link = supervisor.clone();
     let reload = move |binary, client: &UnixStream| {

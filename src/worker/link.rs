@@ -17,6 +17,8 @@ use crate::config::Config;
 use crate::error::{Cause, During, Fault, Result};
 use crate::{sys, wire};
 
+/// A worker that is stuck in the kernel cannot be ended.
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 const IDLE_LIFETIME: Duration = Duration::from_secs(60);
 
 pub struct Workers {
@@ -29,6 +31,7 @@ pub struct Workers {
 struct Worker {
     outbox: mpsc::Sender<(ToWorker, Vec<OwnedFd>)>,
     calls: Arc<Mutex<Calls>>,
+    link: UnixStream,
 }
 
 struct Calls {
@@ -36,6 +39,7 @@ struct Calls {
     next_id: u64,
     last_used: Instant,
     alive: bool,
+    gone: bool,
 }
 
 /// The node's bandwidth, shared in order of asking.
@@ -106,6 +110,16 @@ impl Workers {
         Ok(worker)
     }
 
+    /// Ends the workers and then this process, so that nothing keeps the cache's disks busy afterwards.
+    pub fn exit_with_them(&self) -> ! {
+        let (running, deadline) = (self.running.lock(), Instant::now() + EXIT_PATIENCE);
+        running.values().for_each(|worker| drop(worker.link.shutdown(std::net::Shutdown::Both)));
+        while running.values().any(|worker| !worker.calls.lock().gone) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        std::process::exit(0)
+    }
+
     pub fn retire_idle(&self) {
         self.running.lock().retain(|_, worker| {
             let calls = worker.calls.lock();
@@ -125,8 +139,8 @@ impl Worker {
         link.set_read_timeout(Some(timeout + 3 * HEARTBEAT))?;
         let (reading, (outbox, queue)) = (link.try_clone()?, mpsc::channel::<(ToWorker, Vec<OwnedFd>)>());
         let child = sys::own_program("worker", theirs).env_clear().envs(identity.environment()).spawn()?;
-        let calls = Calls { open: HashMap::new(), next_id: 0, last_used: Instant::now(), alive: true };
-        let worker = Self { outbox, calls: Arc::new(Mutex::new(calls)) };
+        let calls = Calls { open: HashMap::new(), next_id: 0, last_used: Instant::now(), alive: true, gone: false };
+        let worker = Self { outbox, calls: Arc::new(Mutex::new(calls)), link: link.try_clone()? };
         let calls = worker.calls.clone();
         std::thread::Builder::new().name("worker-in".into()).spawn(move || dispatch(&reading, child, &calls))?;
         std::thread::Builder::new().name("worker-out".into()).spawn(move || {
@@ -156,7 +170,9 @@ fn dispatch(link: &UnixStream, mut child: Child, calls: &Mutex<Calls>) {
     calls.lock().alive = false;
     // Its jobs end only when it can write no more, since their ranges are then given to another worker.
     let _ = (child.kill(), child.wait());
-    calls.lock().open.clear();
+    let mut calls = calls.lock();
+    calls.open.clear();
+    calls.gone = true;
 }
 
 impl Call {

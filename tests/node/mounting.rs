@@ -28,6 +28,21 @@ fn unmount_waits_for_containers_or_is_forced() {
 }
 
 #[test]
+fn no_worker_outlives_the_unmount() {
+    let (node, origin) = (Node::start(), Origin::start());
+    let url = origin.put("f", "content");
+    origin.intercept(|request| request.is_get.then_some(Trouble::Stall));
+    node.create(&format!("--fetch background --files {url}"));
+    let workers = children(node.server_pid());
+    // A stopped one would never notice that its server has gone.
+    workers.iter().for_each(|worker| signal(*worker, rustix::process::Signal::STOP));
+    node.sh("sidefs unmount mnt --force").ok();
+    let left: Vec<_> = workers.iter().filter(|pid| std::path::Path::new(&format!("/proc/{pid}")).exists()).collect();
+    left.iter().for_each(|worker| signal(**worker, rustix::process::Signal::KILL));
+    assert!(!workers.is_empty() && left.is_empty(), "{left:?}");
+}
+
+#[test]
 fn a_mount_that_cannot_work_says_why() {
     let node = Node::start();
     node.sh("sidefs mount mnt --cache-dir other").fails(&["already running"]);
