@@ -31,7 +31,7 @@ pub struct Workers {
 struct Worker {
     outbox: mpsc::Sender<(ToWorker, Vec<OwnedFd>)>,
     calls: Arc<Mutex<Calls>>,
-    link: UnixStream,
+    link: Arc<UnixStream>,
 }
 
 struct Calls {
@@ -140,7 +140,8 @@ impl Worker {
         let (reading, (outbox, queue)) = (link.try_clone()?, mpsc::channel::<(ToWorker, Vec<OwnedFd>)>());
         let child = sys::own_program("worker", theirs).env_clear().envs(identity.environment()).spawn()?;
         let calls = Calls { open: HashMap::new(), next_id: 0, last_used: Instant::now(), alive: true, gone: false };
-        let worker = Self { outbox, calls: Arc::new(Mutex::new(calls)), link: link.try_clone()? };
+        let link = Arc::new(link);
+        let worker = Self { outbox, calls: Arc::new(Mutex::new(calls)), link: link.clone() };
         let calls = worker.calls.clone();
         std::thread::Builder::new().name("worker-in".into()).spawn(move || dispatch(&reading, child, &calls))?;
         std::thread::Builder::new().name("worker-out".into()).spawn(move || {
