@@ -362,6 +362,11 @@ impl Service {
             while self.containers.live_count() > 0 {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
+            // Whoever ended the last container may still be waiting for the answer.
+            let deadline = Instant::now() + Duration::from_secs(1);
+            while self.activity.lock().connections.values().sum::<usize>() > 1 && Instant::now() < deadline {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
             Ok(())
         };
         let ready = match how {
