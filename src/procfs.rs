@@ -5,6 +5,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 /// Signals that do not end a process even when it has no handler for them.
 const HARMLESS: [i32; 8] = [
@@ -99,6 +100,20 @@ pub fn files_open_for_writing(pid: i32) -> impl Iterator<Item = PathBuf> {
     // A descriptor's link has its owner's write bit if it was opened for writing.
     let writable = descriptors.filter(|link| link.metadata().is_ok_and(|it| it.mode() & 0o200 != 0));
     writable.flat_map(|link| link.path().read_link())
+}
+
+/// The number of the system call in which `thread` sleeps. Only those who may trace it are told.
+///
+/// A thread that has just made its request may not be asleep yet, and is given `patience` for that.
+pub fn system_call(thread: i32, patience: Duration) -> Option<libc::c_long> {
+    let started = Instant::now();
+    loop {
+        let line = std::fs::read_to_string(format!("/proc/{thread}/syscall")).ok()?;
+        if !line.starts_with("running") || started.elapsed() > patience {
+            return line.split_whitespace().next()?.parse().ok();
+        }
+        std::thread::sleep(Duration::from_micros(50));
+    }
 }
 
 pub fn cgroups(pid: i32) -> Option<Vec<u8>> {

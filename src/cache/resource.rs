@@ -163,20 +163,19 @@ impl Resource {
     }
 
     /// Whether the member's bytes would be served although their checksum has not passed yet.
-    pub fn is_unchecked(&self, tree: &Tree, member: &Node) -> bool {
-        let Body::File(Data::InPlace(span)) = member.body else { return false };
-        self.content().and_then(Content::into_archive).is_ok_and(|archive| archive.is_unchecked(tree, span))
+    /// It reads the table, so it belongs inside a [`Tree::query`].
+    pub fn is_unchecked(&self, tree: &Tree, member: &Node) -> Result<bool> {
+        let Body::File(Data::InPlace(span)) = member.body else { return Ok(false) };
+        self.content()?.into_archive()?.is_unchecked(tree, span)
     }
 
     /// Makes the check that [`Self::is_unchecked`] tells of, if all of the member has arrived. With `may_fetch`, it
-    /// first waits for the rest of a member that has been read, if the fill would bring that anyway.
+    /// first waits for the rest of a member that has been read.
     pub async fn check_member(&self, node: u32, may_fetch: bool) -> Result<()> {
         let archive = self.content()?.into_archive()?;
         let Some(tree) = archive.cached_tree()? else { return Ok(()) };
         match tree.node(node)?.body {
-            Body::File(Data::InPlace(span)) => {
-                archive.check_member(&tree, span, may_fetch && self.account.wants_all()).await
-            }
+            Body::File(Data::InPlace(span)) => archive.check_member(&tree, span, may_fetch).await,
             _ => Ok(()),
         }
     }

@@ -105,12 +105,16 @@ fn await_survivors(client: &Client, container: &ContainerView, family: &Family) 
         leftovers.is_ok_and(|leftovers| !leftovers.is_empty())
     };
     let may_make_output = || family.works_in(&container.workdir) || !container.entries.is_empty() && has_output();
-    if !family.has_survivors() || !may_make_output() || family.await_survivors(output::WRITER_TIMEOUT) {
+    if !family.has_survivors() || !may_make_output() {
+        return Ok(());
+    }
+    let halfway = SystemTime::now() + output::WRITER_TIMEOUT / 2;
+    if family.await_survivors(output::WRITER_TIMEOUT) {
         return Ok(());
     }
     let hint = "If they make output, have the task `wait` for them";
     let open = || family.file_being_written_in(&container.workdir).filter(|_| !container.entries.is_empty());
-    if let Some(file) = open().or_else(|| changed_lately(&container.workdir)) {
+    if let Some(file) = open().or_else(|| changed_since(halfway, &container.workdir)) {
         let message = format!("The task left processes running, and one is still writing `{}`", file.display());
         return Err(Fault::other(message).hint(hint));
     }
@@ -119,9 +123,9 @@ fn await_survivors(client: &Client, container: &ContainerView, family: &Family) 
     Ok(())
 }
 
-/// The name of something under `workdir` that has changed in the second half of the wait for survivors.
-fn changed_lately(workdir: &Path) -> Option<PathBuf> {
-    let is_fresh = |time: SystemTime| time.elapsed().is_ok_and(|age| age < output::WRITER_TIMEOUT / 2);
+/// The name of something under `workdir` that has changed between `start` and now.
+fn changed_since(start: SystemTime, workdir: &Path) -> Option<PathBuf> {
+    let is_fresh = |time: SystemTime| (start..=SystemTime::now()).contains(&time);
     let has_changed = |entry: &DirEntry| entry.metadata().is_ok_and(|it| it.modified().is_ok_and(is_fresh));
     let changed = WalkDir::new(workdir).min_depth(1).into_iter().flatten().find(has_changed)?;
     Some(changed.path().strip_prefix(workdir).ok()?.to_owned())

@@ -15,6 +15,7 @@ use super::share::Claim;
 use super::view::Outline;
 use crate::cache::{Disk, Hold};
 use crate::error::{Cause, Result};
+use crate::resource::FetchMode;
 
 pub struct Container {
     pub id: String,
@@ -87,7 +88,13 @@ impl Container {
         token_fits(token, &self.state.lock().record.token)
     }
 
-    /// The inodes of the members that it found before their checksums could be checked.
+    /// Whether one of its own entries has all of the resource fetched once it is touched.
+    pub fn fills(&self, resource: &str) -> bool {
+        let state = self.state.lock();
+        state.record.entries.iter().any(|entry| entry.resource == resource && entry.fetch != FetchMode::Demand)
+    }
+
+    /// The inodes of the members that it opened before their checksums could be checked.
     pub fn unchecked(&self) -> Vec<u64> {
         self.lock_live().map_or(Vec::new(), |state| state.record.unchecked.iter().copied().collect())
     }

@@ -77,7 +77,7 @@ pub struct Record {
     pub guarded: Vec<Process>,
     #[serde(default)]
     pub failures: Failures,
-    /// The inodes of the members that it found before their checksums could be checked.
+    /// The inodes of the members that it opened before their checksums could be checked.
     #[serde(default)]
     pub unchecked: BTreeSet<u64>,
 }

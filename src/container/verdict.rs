@@ -93,7 +93,7 @@ impl Containers {
         }
     }
 
-    /// Notes that `reader` has found a member whose bytes are served before their checksum can be checked.
+    /// Notes that `reader` opens a member whose bytes are served before their checksum can be checked.
     pub fn note_unchecked(&self, reader: Reader, resource: &str, inode: u64) {
         for Attribution { container, .. } in self.owners(reader, resource) {
             if let Ok(mut state) = container.lock_live()
@@ -104,7 +104,7 @@ impl Containers {
         }
     }
 
-    /// Fails the containers that found the member `inode` before it turned out to be damaged.
+    /// Fails the containers that opened the member `inode` before it turned out to be damaged.
     pub fn recall_member(&self, resource: &Resource, inode: u64, fault: &Fault) {
         self.recall(resource, fault, |_, state| state.record.unchecked.contains(&inode));
     }

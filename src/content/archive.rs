@@ -194,8 +194,8 @@ impl Archive {
     }
 
     /// Whether the member with this span would be served although its CRC has not passed yet.
-    pub fn is_unchecked(&self, tree: &Tree, span: u32) -> bool {
-        !tree.span(span).is_ok_and(|span| self.spans.is_inflated(&span))
+    pub fn is_unchecked(&self, tree: &Tree, span: u32) -> Result<bool> {
+        Ok(!self.spans.is_inflated(&tree.span(span)?))
     }
 
     /// Makes the check that [`Self::is_unchecked`] tells of, if all of the member has arrived. With `may_fetch`, it

@@ -87,7 +87,9 @@ impl Inflater {
 
     /// A task has had to wait for `missed`. Only neighbours that have arrived are inflated, so this fetches nothing.
     pub fn after_miss(&self, tree: &Arc<Tree>, missed: Numbered) {
-        if !self.spans.raw.fetcher.is_on(Prefetcher::Locality) {
+        // An index's span holds many members already, so it brings no neighbours.
+        let is_one_member = matches!(missed.span.coding, Coding::Member { .. });
+        if !is_one_member || !self.spans.raw.fetcher.is_on(Prefetcher::Locality) {
             return;
         }
         let (spans, tree) = (self.spans.clone(), tree.clone());

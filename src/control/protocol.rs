@@ -42,7 +42,7 @@ pub enum Unmount {
 /// Whether a view waits for the checksums of the members that a container read before they could be checked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Checksums {
-    /// Those of the members that have arrived. An older client does not say what it wants the view for, so this is the default.
+    /// Those of the members that have arrived. It is the default, since an older client does not say what it wants.
     #[default]
     Await,
     /// Also those of the members that the fill has yet to bring. The verdict on a task that exited 0 needs them.

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use serde::Serialize;
 use serde_json::value::RawValue;
 use tokio::runtime::Handle;
@@ -13,8 +14,6 @@ use tokio::runtime::Handle;
 use super::admission::Admission;
 use super::caller::Caller;
 use super::pending::PendingFetches;
-use futures_util::FutureExt;
-
 use super::{Checksums, Owner, Request, ResourceView, Unmount};
 use crate::cache::{Cache, Requester};
 use crate::container::{self, Bound, Container, Containers, Job, Leftovers, Plan, Problem, Process};
@@ -122,13 +121,11 @@ impl Service {
                 let container = self.container(&id, caller)?;
                 let mut obstacles = Vec::new();
                 if checksums != Checksums::Skip {
-                    let recall = |resource: &_, inode, fault: &_| containers.recall_member(resource, inode, fault);
-                    let check =
-                        fs::check_members(&self.cache, container.unchecked(), checksums == Checksums::Fetch, recall);
+                    let check = fs::check_members(&self.cache, containers, &container, checksums == Checksums::Fetch);
                     obstacles = self.wait(connection, check.map(Ok))?;
                 }
                 let mut view = containers.view(&container);
-                view.problems.extend(obstacles.into_iter().map(Problem::new));
+                view.problems.extend(obstacles);
                 plain(view)
             }
             Request::Views => {

@@ -1,31 +1,67 @@
 //! Settling what a container has read of members that are served before their checksum can be checked.
+//!
+//! The kernel's cache hides a task's reads, and `archives/` sees no opens. So such a member's name is never cached, and
+//! a container counts as its reader if one of its processes looks the name up in order to open it.
+
+use std::time::Duration;
 
 use fuser::INodeNo;
 
 use super::layout::Inode;
-use crate::cache::{Cache, Resource};
-use crate::error::{Cause, Fault};
+use crate::cache::Cache;
+use crate::container::{Container, Containers, Problem, Reader};
+use crate::error::Cause;
+use crate::procfs;
 
-/// Checks the members `inodes`, and gives each that is damaged to `recall`. Unless `may_fetch`, only those that have
-/// wholly arrived are checked. Returns why the others could not be.
+/// How long `/proc` may take to name a reader's system call. Before Linux 5.7, it cannot while the reader is in `execve`.
+const PROC_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The system calls that follow a path without opening its file.
+const LOOKS: &[libc::c_long] = &[
+    libc::SYS_statx,
+    libc::SYS_newfstatat,
+    libc::SYS_faccessat,
+    libc::SYS_faccessat2,
+    libc::SYS_readlinkat,
+    libc::SYS_getxattr,
+    libc::SYS_lgetxattr,
+    libc::SYS_listxattr,
+    libc::SYS_llistxattr,
+];
+#[cfg(target_arch = "x86_64")]
+const OLDER_LOOKS: &[libc::c_long] = &[libc::SYS_stat, libc::SYS_lstat, libc::SYS_access, libc::SYS_readlink];
+#[cfg(not(target_arch = "x86_64"))]
+const OLDER_LOOKS: &[libc::c_long] = &[];
+
+/// Whether `reader`, which waits for a lookup, may be opening the file. In doubt, it is.
+pub(super) async fn may_be_opening(reader: Reader) -> bool {
+    let call = tokio::task::spawn_blocking(move || procfs::system_call(reader.thread, PROC_TIMEOUT));
+    let Ok(Ok(Some(call))) = tokio::time::timeout(PROC_TIMEOUT, call).await else { return true };
+    !LOOKS.contains(&call) && !OLDER_LOOKS.contains(&call)
+}
+
+/// Checks the members that `container` opened, and fails the readers of each that is damaged.
+///
+/// With `may_fetch`, it waits for those that the container's own fetch mode brings whole, and returns why any of them
+/// could not be fetched. Other members are checked only if they have wholly arrived.
 pub async fn check_members(
     cache: &Cache,
-    inodes: Vec<u64>,
+    containers: &Containers,
+    container: &Container,
     may_fetch: bool,
-    recall: impl Fn(&Resource, u64, &Fault),
-) -> Vec<Fault> {
+) -> Vec<Problem> {
     let mut obstacles = Vec::new();
-    for inode in inodes {
-        if let Inode::Member { serial, node: member } = Inode::of(INodeNo(inode))
-            && let Some(resource) = cache.by_serial(serial)
-            && let Err(fault) = resource.check_member(member, may_fetch).await
-        {
-            if fault.cause == Cause::Damaged {
-                recall(&resource, inode, &fault);
-            } else if may_fetch {
-                let name = resource.record.name();
-                obstacles.push(fault.during(format!("Cannot check the CRC of what the task read from `{name}`")));
+    for inode in container.unchecked() {
+        let Inode::Member { serial, node } = Inode::of(INodeNo(inode)) else { continue };
+        let Some(resource) = cache.by_serial(serial) else { continue };
+        let waits = may_fetch && container.fills(&resource.record.id);
+        match resource.check_member(node, waits).await {
+            Err(fault) if fault.cause == Cause::Damaged => containers.recall_member(&resource, inode, &fault),
+            Err(fault) if waits => {
+                let step = format!("Cannot check the CRC of what the task read from `{}`", resource.record.name());
+                obstacles.push(Problem::new(fault.during(step)));
             }
+            _ => {}
         }
     }
     obstacles

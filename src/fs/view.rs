@@ -137,7 +137,7 @@ impl View {
             Inode::Member { serial, node: Tree::ROOT } => Ok(self.root_attr(&*self.resource(serial)?)),
             Inode::Member { serial, node } => {
                 let resource = self.resource(serial)?;
-                let (_, member) = query(&resource, node, move |tree| tree.node(node)).await?;
+                let member = query(&resource, node, move |_, tree| tree.node(node)).await?;
                 Ok(member_attr(&resource, self.root_attr(&resource), node, &member))
             }
         }
@@ -163,13 +163,13 @@ impl View {
             }
             Inode::Member { serial, node } => {
                 let resource = self.resource(serial)?;
-                let name = name.to_vec();
-                let (tree, found) = query(&resource, node, move |tree| tree.lookup(node, &name)).await?;
-                let found = match found {
-                    Some((index, child)) => member(&resource, &tree, self.root_attr(&resource), index, &child),
+                let (name, root) = (name.to_vec(), self.root_attr(&resource));
+                let find = move |resource: &Resource, tree: &Tree| match tree.lookup(node, &name)? {
+                    Some((index, child)) => member(resource, tree, root, index, &child),
                     // Inode zero is an absence that the kernel remembers.
-                    None => FileAttr { ino: INodeNo(0), ..self.root_attr(&resource) }.into(),
+                    None => Ok(FileAttr { ino: INodeNo(0), ..root }.into()),
                 };
+                let found = query(&resource, node, find).await?;
                 Ok(Found { name_lifetime: resource.name_lifetime(node), ..found })
             }
         }
@@ -221,22 +221,24 @@ impl View {
         first: u64,
         count: usize,
     ) -> Result<(INodeNo, Vec<Listed>), Denial> {
-        let read = move |tree: &Tree| {
-            let children = tree.children(node, first as usize).take(count);
-            Ok((tree.node(node)?, children.collect::<Result<Vec<Child>, Fault>>()?))
-        };
-        let (tree, (directory, children)) = query(resource, node, read).await?;
-        let Body::Directory { parent, children: all } = directory.body else { return Err(Errno::ENOTDIR.into()) };
         let (serial, root) = (resource.record.serial, self.root_attr(resource));
-        let is_bare = tree.node_count() > ALLOWANCE && self.lists_bare(serial, node, all.len(), children.len());
         let name_lifetime = resource.name_lifetime(node);
-        let list = |(position, Child { name, index, node }): (u64, Child)| Listed {
-            // Even `find` looks each directory up.
-            is_bare: is_bare && !node.is_directory(),
-            ..Listed::at(position, name, Found { name_lifetime, ..member(resource, &tree, root, index, &node) })
+        let read = move |resource: &Resource, tree: &Tree| {
+            let list = |(position, child): (u64, Result<Child, Fault>)| {
+                let Child { name, index, node } = child?;
+                Ok(Listed::at(position, name, Found { name_lifetime, ..member(resource, tree, root, index, &node)? }))
+            };
+            let children = (first..).zip(tree.children(node, first as usize).take(count)).map(list);
+            Ok((tree.node(node)?, children.collect::<Result<Vec<Listed>, Fault>>()?, tree.node_count()))
         };
+        let (directory, mut children, members) = query(resource, node, read).await?;
+        let Body::Directory { parent, children: all } = directory.body else { return Err(Errno::ENOTDIR.into()) };
+        if members > ALLOWANCE && self.lists_bare(serial, node, all.len(), children.len()) {
+            // Even `find` looks each directory up.
+            children.iter_mut().for_each(|child| child.is_bare = child.found.attr.kind != FileType::Directory);
+        }
         let parent = if node == Tree::ROOT { id_directory_inode(serial) } else { member_inode(serial, parent) };
-        Ok((parent, (first..).zip(children).map(list).collect()))
+        Ok((parent, children))
     }
 
     fn lists_bare(&self, serial: u64, directory: u32, size: usize, entries: usize) -> bool {
@@ -290,25 +292,26 @@ fn member_attr(resource: &Resource, root: FileAttr, index: u32, node: &Node) -> 
     }
 }
 
-fn member(resource: &Resource, tree: &Tree, root: FileAttr, index: u32, node: &Node) -> Found {
-    Found { unchecked: resource.is_unchecked(tree, node), ..member_attr(resource, root, index, node).into() }
+fn member(resource: &Resource, tree: &Tree, root: FileAttr, index: u32, node: &Node) -> Result<Found, Fault> {
+    Ok(Found { unchecked: resource.is_unchecked(tree, node)?, ..member_attr(resource, root, index, node).into() })
 }
 
 /// Asks the member table of `resource` about `node`. A table that turns out to be damaged is made again, once.
 async fn query<T: Send + 'static>(
     resource: &Arc<Resource>,
     node: u32,
-    question: impl Fn(&Tree) -> Result<T, Fault> + Clone + Send + 'static,
-) -> Result<(Arc<Tree>, T), Denial> {
+    question: impl Fn(&Resource, &Tree) -> Result<T, Fault> + Clone + Send + 'static,
+) -> Result<T, Denial> {
     let mut is_last_try = false;
     loop {
         let tree = resource.tree().await?;
         if node as usize >= tree.node_count() {
             return Err(Errno::ESTALE.into());
         }
-        match tree.query(question.clone()).await {
+        let (resource, question) = (resource.clone(), question.clone());
+        match tree.query(move |tree| question(&resource, tree)).await {
             Err(_) if tree.is_damaged() && !is_last_try => is_last_try = true,
-            answer => return Ok((tree, answer?)),
+            answer => return Ok(answer?),
         }
     }
 }

@@ -27,10 +27,10 @@ pub fn spans_around(missed: u32, count: u32) -> impl Iterator<Item = u32> + Clon
 }
 
 /// Those of `candidates` that are worth inflating after a miss of `missed`. A trip to a worker costs more than
-/// inflating a small member does. An index's span holds many members already, so it brings no neighbours.
+/// inflating a small member does.
 pub fn worth_inflating<T>(missed: &Span, candidates: Vec<T>, span: impl Fn(&T) -> &Span) -> Vec<T> {
     let limit = (4 * missed.length()).clamp(NEIGHBOUR_BYTES.0, NEIGHBOUR_BYTES.1);
-    let mut budget = if matches!(missed.coding, Coding::Member { .. }) { 3 * limit } else { 0 };
+    let mut budget = 3 * limit;
     let is_worth_it = |candidate: &T| {
         let span = span(candidate);
         let is_taken = budget > 0 && span.length() <= limit && !matches!(span.coding, Coding::InPlace { .. });

@@ -302,7 +302,7 @@ fn a_stored_member_that_fails_its_crc_is_taken_back_from_every_task_that_read_of
     let [mut first, mut cached, mut whole, mut other] = [(); 4].map(|()| Task::start(&node, None, &options));
     // The second of these is served by the kernel alone.
     assert!(first.does("exec 7< z/big; head -c 2000 z/big") && cached.does("head -c 2000 z/big"));
-    assert!(other.does("ls z/; cat z/small"));
+    assert!(other.does("stat z/big; cat z/small"));
     signal(node.server_pid(), Signal::KILL);
     assert!(!whole.does("cat z/big"));
 
@@ -329,9 +329,11 @@ fn a_stored_member_that_fails_its_crc_is_taken_back_from_every_task_that_read_of
     // If the rest never comes, what it read is in doubt. A task that fetches on demand has brought the start.
     let mut first = Task::start(&node, None, &options);
     assert!(first.does("head -c 2000 z/big"));
-    first.succeeds_silently();
     origin.intercept(|request| request.is_get.then_some(Trouble::Status(404)));
-    node.sh(&format!("sidefs run {} -- head -c 2000 z/big", options.replace("demand", "lazy")))
-        .exits(125)
-        .says(&["Cannot check the CRC", "z.zip"]);
+    let [mut reads, mut looks] = [(); 2].map(|()| Task::start(&node, None, &options.replace("demand", "lazy")));
+    assert!(reads.does("head -c 2000 z/big") && looks.does("ls -l z/; test -r z/big"));
+    // Neither a neighbour's fetch mode nor its reads put these two in doubt.
+    first.succeeds_silently();
+    looks.succeeds_silently();
+    reads.fails(&["Cannot check the CRC", "z.zip"]);
 }
