@@ -106,3 +106,19 @@ fn removing_an_entry_removes_only_that_containers_link() {
     assert_eq!(errno(std::fs::rename(first.join("f"), second.join("g"))), libc::EXDEV);
     assert!(std::fs::create_dir(node.path("mnt/containers/new")).is_err());
 }
+
+#[test]
+fn a_name_that_was_often_missed_shows_as_soon_as_it_is_there() {
+    let node = Node::start();
+    node.sh("echo x > f").ok();
+    let workdir = node.create("c");
+    let miss = |name: &str| (0..3).for_each(|_| assert_eq!(errno(workdir.join(name).metadata()), libc::ENOENT));
+    let inside = std::fs::File::open(&workdir).unwrap();
+    miss("f");
+    node.sh("sidefs container rebind c --files f").ok();
+    assert!(rustix::fs::statat(&inside, "f", rustix::fs::AtFlags::empty()).is_ok());
+    ["made", "moved"].into_iter().for_each(miss);
+    std::fs::write(workdir.join("made"), "own").unwrap();
+    std::fs::rename(workdir.join("made"), workdir.join("moved")).unwrap();
+    assert_eq!(std::fs::read(workdir.join("moved")).unwrap(), b"own");
+}

@@ -165,7 +165,7 @@ impl Scratch {
             // It was never looked at, so whose it was is not known.
             return self.quotas.lock().values().for_each(|quota| quota.invalidate());
         };
-        workdir.evict_tenant(keep_root);
+        let absent = workdir.evict_tenant(keep_root);
         // These fail only when the kernel has nothing to forget.
         let _ = notifier.inval_inode(workdir.root, 0, 0);
         if !keep_root {
@@ -177,7 +177,7 @@ impl Scratch {
         let (notifier, (done, finished)) = (notifier.clone(), mpsc::channel::<()>());
         let _ = std::thread::Builder::new().name("invalidation".into()).spawn(move || {
             let names = workdir.nodes.lock().top_names();
-            names.iter().for_each(|name| drop(notifier.inval_entry(workdir.root, name)));
+            names.iter().chain(&absent).for_each(|name| drop(notifier.inval_entry(workdir.root, name)));
             drop(done);
         });
         let _ = finished.recv_timeout(INVALIDATION_TIMEOUT);

@@ -3,6 +3,7 @@
 //! Paths are resolved without following symlinks, and the result is checked against the inode that the kernel was told
 //! of. The locks here are this container's alone, so a call that hangs under one holds up no other.
 
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata};
 use std::io;
@@ -91,12 +92,14 @@ impl Workdir {
         self.tenancy.load(Ordering::Acquire)
     }
 
-    /// Cuts off everything that the kernel knows inside, and unless `keep_root` the directory itself.
-    pub fn evict_tenant(&self, keep_root: bool) {
+    /// Cuts off everything that the kernel knows inside, and unless `keep_root` the directory itself. Returns the
+    /// names that the kernel may still take to be absent.
+    pub fn evict_tenant(&self, keep_root: bool) -> HashSet<OsString> {
         self.removed.fetch_or(!keep_root, Ordering::Release);
         self.tenancy.fetch_add(1, Ordering::Release);
-        (*self.misses.lock(), *self.refusal.lock()) = Default::default();
+        self.refusal.lock().take();
         self.quota.invalidate();
+        std::mem::take(&mut *self.misses.lock()).remembered
     }
 
     /// Keeps the cause of an errno for `run` and the log.
@@ -198,8 +201,10 @@ impl Workdir {
         let _order = self.order.read();
         let directory = self.resolve_in_order(parent)?;
         let child = open_child(directory.file(), name);
-        if parent == self.root && child.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
-            self.misses.lock().add(name);
+        let is_miss = parent == self.root && child.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
+        if is_miss && self.misses.lock().add(name) {
+            // Inode zero is an absence that the kernel remembers.
+            return Ok(FileAttr { ino: INodeNo(0), ..self.scratch.root });
         }
         let metadata = child?.metadata()?;
         if let Err(refusal) = self.check_memory() {
