@@ -160,7 +160,7 @@ fn a_signal_during_the_wait_for_an_idle_child_does_not_make_it_a_writer() {
     let (node, out) = (Node::start(), Output::elsewhere());
     let child = "while [ -e /proc/$$ ]; do sleep 0.01; done; sleep 0.2; kill $PPID; sleep 6";
     let run = format!("sidefs run --output {out} -- sh -c 'echo 1 > made; ({child}) > /dev/null 2>&1 &'");
-    let said = node.sh(&run).exits(143).stderr;
+    let said = node.sh(&format!("{run} || exit $?")).exits(143).stderr;
     assert!(said.contains("left processes running") && !said.contains("still writing"), "{said}");
 }
 
