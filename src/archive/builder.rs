@@ -46,10 +46,21 @@ pub struct Builder {
     /// The names in archive order. Until they are sorted at the end, a directory's `children` only count them.
     links: Vec<Link>,
     /// Positions in `links`, by directory and name.
-    positions: HashTable<u32>,
+    positions: HashTable<Position>,
     hasher: DefaultHashBuilder,
     /// Members mostly follow their siblings, so the last parent is remembered.
     last_parent: Option<(Vec<u8>, u32)>,
+}
+
+/// The hash is kept, since finding a name in the lists costs two misses of the processor's cache.
+struct Position {
+    at: u32,
+    hash: u32,
+}
+
+/// The table takes its slot from the low bits of a hash, and its tag from the high ones.
+fn widen(hash: u32) -> u64 {
+    u64::from(hash) << 32 | u64::from(hash)
 }
 
 impl Default for Builder {
@@ -136,11 +147,14 @@ impl Builder {
     }
 
     fn position(&self, parent: u32, name: &[u8]) -> Option<usize> {
-        let is_it = |at: &u32| {
-            let link = &self.links[*at as usize];
-            link.directory == parent && self.table.text(&link.name) == name
-        };
-        self.positions.find(self.hasher.hash_one((parent, name)), is_it).map(|at| *at as usize)
+        let hash = self.hash(parent, name);
+        let is_it = |link: &Link| link.directory == parent && self.table.text(&link.name) == name;
+        let found = self.positions.find(widen(hash), |it| it.hash == hash && is_it(&self.links[it.at as usize]));
+        found.map(|it| it.at as usize)
+    }
+
+    fn hash(&self, parent: u32, name: &[u8]) -> u32 {
+        self.hasher.hash_one((parent, name)) as u32
     }
 
     fn child(&self, parent: u32, name: &[u8]) -> Option<u32> {
@@ -148,17 +162,13 @@ impl Builder {
     }
 
     fn link(&mut self, parent: u32, name: &[u8], node: u32) -> Result<()> {
-        let Self { table, links, positions, hasher, .. } = self;
+        let position = Position { at: self.links.len() as u32, hash: self.hash(parent, name) };
+        let Self { table, links, positions, .. } = self;
         links.push(Link { directory: parent, name: table.intern(name)?, node });
         if let Body::Directory { children, .. } = &mut table.nodes[parent as usize].body {
             children.end += 1;
         }
-        let hash = |at: &u32| {
-            let link = &links[*at as usize];
-            hasher.hash_one((link.directory, table.text(&link.name)))
-        };
-        let at = links.len() as u32 - 1;
-        positions.insert_unique(hash(&at), at, hash);
+        positions.insert_unique(widen(position.hash), position, |it| widen(it.hash));
         Ok(())
     }
 
@@ -251,7 +261,8 @@ impl Builder {
     }
 
     pub fn finish(self) -> Table {
-        let (Self { mut table, mut links, .. }, mut end) = (self, 0);
+        let (Self { mut table, mut links, positions, .. }, mut end) = (self, 0);
+        drop(positions);
         for Link { directory: parent, .. } in links.extract_if(.., |link| link.node == DEVICE) {
             if let Body::Directory { children, .. } = &mut table.nodes[parent as usize].body {
                 children.end -= 1;

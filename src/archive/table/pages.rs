@@ -1,11 +1,13 @@
-//! A stream of bytes stored as pages that each end with a CRC, and read back through a small cache.
+//! A stream of bytes stored as pages that each end with a CRC, and read back through one cache for all streams.
 //!
 //! The CRC turns a page that has rotted, or a hole left by a truncation, into an error. Without it a damaged name would
 //! look like a name that is absent, and the kernel would remember that answer for good.
 
 use std::fs::File;
 use std::io::{self, IoSliceMut, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use rustix::io::{ReadWriteFlags, preadv2};
@@ -14,9 +16,15 @@ const PAGE_BYTES: usize = 4096;
 const PAYLOAD_BYTES: usize = PAGE_BYTES - size_of::<u32>();
 /// A file up to this size is read whole and closed, so that thousands of small archives hold no descriptors.
 pub const SMALL_FILE_BYTES: u64 = 256 << 10;
-/// The cache holds 1 MiB at most. A miss costs only a read from the kernel's page cache.
-const CACHED_PAGES: usize = 256;
+/// The cache holds 16 MiB at most, and a miss costs only a read from the kernel's page cache. The number is prime, so
+/// that the pages of a binary search, which lie a power of two apart, get different slots.
+const CACHED_PAGES: usize = 4093;
 const WRITE_BATCH_BYTES: usize = 64 * PAGE_BYTES;
+
+/// Each page has one slot that it may take, so there is no order of use to keep.
+static CACHE: [Mutex<Option<Page>>; CACHED_PAGES] = [const { Mutex::new(None) }; CACHED_PAGES];
+/// The pages of each file that is opened get the next keys, so those of one file do not compete while they all fit.
+static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
 
 /// The size of the file that holds `payload` bytes.
 pub fn stored_bytes(payload: u64) -> u64 {
@@ -108,12 +116,12 @@ pub enum Pages {
 pub struct PagedFile {
     file: File,
     length: u64,
-    /// Each page has one slot that it may take, so there is no order of use to keep.
-    slots: Mutex<Vec<Option<Page>>>,
+    /// The keys of its pages in the cache.
+    keys: Range<u64>,
 }
 
 struct Page {
-    number: u64,
+    key: u64,
     payload: Vec<u8>,
 }
 
@@ -121,8 +129,9 @@ impl Pages {
     /// `length` is the size of `file`.
     pub fn open(file: File, length: u64) -> io::Result<Self> {
         if length > SMALL_FILE_BYTES {
-            let slots = Mutex::new((0..CACHED_PAGES).map(|_| None).collect());
-            return Ok(Self::File(PagedFile { file, length, slots }));
+            let pages = length.div_ceil(PAGE_BYTES as u64);
+            let first = NEXT_KEY.fetch_add(pages, Ordering::Relaxed);
+            return Ok(Self::File(PagedFile { file, length, keys: first..first + pages }));
         }
         let mut stored = vec![0; length as usize];
         read_exactly(&file, &mut stored, 0)?;
@@ -144,17 +153,17 @@ impl PagedFile {
         while !buffer.is_empty() {
             let (number, start) = (offset / PAYLOAD_BYTES as u64, (offset % PAYLOAD_BYTES as u64) as usize);
             let (part, rest) = buffer.split_at_mut(buffer.len().min(PAYLOAD_BYTES - start));
-            // A binary search visits pages a power of two apart, so the slot comes from a hash of the number.
-            let slot = (number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - CACHED_PAGES.ilog2())) as usize;
-            let slots = self.slots.lock();
-            if let Some(page) = slots[slot].as_ref().filter(|page| page.number == number) {
+            // A page beyond the end would have another file's key.
+            let key = self.keys.clone().nth(number as usize).ok_or_else(|| invalid("is cut off"))?;
+            let slot = slot_of(key).lock();
+            if let Some(page) = slot.as_ref().filter(|page| page.key == key) {
                 copy_from(&page.payload, start, part)?;
             } else {
                 // The lock is not held during the read, or a reader that may wait would block one that may not.
-                drop(slots);
+                drop(slot);
                 let payload = self.load(number, waiting)?;
                 copy_from(&payload, start, part)?;
-                self.slots.lock()[slot] = Some(Page { number, payload });
+                *slot_of(key).lock() = Some(Page { key, payload });
             }
             offset += part.len() as u64;
             buffer = rest;
@@ -177,6 +186,18 @@ impl PagedFile {
         page.truncate(length);
         Ok(page)
     }
+}
+
+impl Drop for PagedFile {
+    fn drop(&mut self) {
+        for key in self.keys.clone().take(CACHED_PAGES) {
+            slot_of(key).lock().take_if(|page| self.keys.contains(&page.key));
+        }
+    }
+}
+
+fn slot_of(key: u64) -> &'static Mutex<Option<Page>> {
+    &CACHE[(key % CACHED_PAGES as u64) as usize]
 }
 
 fn read_exactly(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
