@@ -62,7 +62,7 @@ const SECTIONS: &[Section] = &[
     ("spark", "trees/spark", spark::start),
     ("warm-env", "env.{tgz,zip}", warm::environment),
     ("warm-file", "big", warm::whole_file),
-    ("neighbours", "env.{tgz,zip} trees/entries", neighbours::cached_reads),
+    ("neighbours", "env.{tgz,zip} trees/{env,entries}", neighbours::cached_reads),
     ("start", "", node::start),
     ("scratch", "", node::scratch),
     ("scratch-loop", "", node::scratch_loop),

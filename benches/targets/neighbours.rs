@@ -1,5 +1,6 @@
 //! Cached reads, while other users keep the link and the processors busy with cold fetches.
 
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use crate::measure::*;
@@ -15,16 +16,24 @@ pub fn cached_reads(inputs: &Inputs) {
     let urls: Vec<String> = names.iter().map(|name| origin.url(&format!("trees/entries/{name}"))).collect();
     let workdir =
         node.create(&format!("--fetch eager --files {} --archives {}#venv", urls.join(","), origin.url("env.tgz")));
-    let read = |name| assert_eq!(std::fs::read(workdir.join(name)).unwrap().len(), 1024);
-    let files = || counted(&origin, || names.iter().for_each(read));
-    let job = || counted(&origin, || drop(node.sh(JOB).env("PYTHONDONTWRITEBYTECODE", "1").current_dir(&workdir).ok()));
-    medians(1, [&files, &job]);
+    let local = node.path("local");
+    let trees = inputs.directory.join("trees");
+    node.sh(&format!("cp -r {0}/entries local; ln -s {0}/env local/venv", trees.display())).ok();
+    let files = |directory: &Path| {
+        timed(|| names.iter().for_each(|name| assert_eq!(std::fs::read(directory.join(name)).unwrap().len(), 1024)))
+    };
+    let job =
+        |directory: &Path| timed(|| drop(node.sh(JOB).env("PYTHONDONTWRITEBYTECODE", "1").current_dir(directory).ok()));
+    let all = |rounds| medians(rounds, [&|| files(&workdir), &|| job(&workdir), &|| files(&local), &|| job(&local)]);
+    all(1);
     settle();
-    let idle = medians(5 * rounds(), [&files, &job]);
-    let busy = under_load(&node, &origin, || medians(5 * rounds(), [&files, &job]));
+    let (idle, busy) = (all(5 * rounds()), under_load(&node, &origin, || all(5 * rounds())));
     for (index, work) in ["Opening and reading 1,000 cached files", "Warm JOB"].into_iter().enumerate() {
         print_peer(&format!("{work}: sidefs, on an idle node"), idle[index]);
         print_ratio("The same while two other users fetch and unpack", busy[index], idle[index], Target::Within(2.0));
+        // The load includes the origin, which takes processors from any reader.
+        let slowing = format!("{:.2}x its idle time", busy[index + 2].seconds / idle[index + 2].seconds);
+        print_row("The local disk under that load", Some(busy[index + 2]), &slowing, None);
     }
     print_memory(node.peak_mib(), 300.0);
 }
