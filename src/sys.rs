@@ -207,6 +207,20 @@ pub fn read_appending(
     Ok(read)
 }
 
+/// Has the allocator map large blocks afresh, and keep little of what is freed. Call it before any FUSE session.
+///
+/// By default glibc raises both limits when a large block is freed, as each session's handshake does with a buffer of
+/// 16 MiB. Each arena would then keep up to 32 MiB, and a later session's buffer would be filled with zeros.
+pub fn fix_allocator_limits() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the calls take only integers.
+    unsafe {
+        // The buffer of the largest read, which is 1 MiB, is still reused.
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}
+
 /// Has the allocator return to the kernel the memory that it keeps for later.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]

@@ -4,6 +4,7 @@
 //! a system call.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -20,8 +21,9 @@ pub struct Catalog(Mutex<Tables>);
 struct Tables {
     by_serial: BTreeMap<u64, Arc<Resource>>,
     by_namespace: HashMap<Namespace, BTreeSet<u64>>,
-    /// Ids, keys, URLs and digests, which cannot be mistaken for each other.
-    by_alias: HashMap<Box<str>, BTreeSet<u64>>,
+    /// The hash of each id, key, URL and digest, with the serial. The texts are in the records, and would be large here.
+    by_alias: BTreeSet<(u64, u64)>,
+    hasher: RandomState,
     directories: Directories,
     idle: IdleOrder,
     /// Resources that are given to no new declaration.
@@ -36,6 +38,7 @@ pub struct Inserted {
     pub is_new_namespace: bool,
 }
 
+/// These cannot be mistaken for each other.
 fn aliases(record: &Record) -> impl Iterator<Item = &str> {
     [Some(record.id.as_str()), Some(&record.key), Some(record.url.as_str()), record.sha256.as_deref()]
         .into_iter()
@@ -46,7 +49,7 @@ impl Tables {
     fn insert(&mut self, resource: Arc<Resource>) {
         let (record, serial) = (&resource.record, resource.record.serial);
         for alias in aliases(record) {
-            self.by_alias.entry(alias.into()).or_default().insert(serial);
+            self.by_alias.insert((self.hasher.hash_one(alias), serial));
         }
         if !self.by_namespace.contains_key(&record.namespace) {
             self.directories.add(&record.namespace);
@@ -58,9 +61,7 @@ impl Tables {
     fn remove(&mut self, record: &Record) {
         let was_last = |serials: &mut BTreeSet<u64>| serials.remove(&record.serial) && serials.is_empty();
         for alias in aliases(record) {
-            if self.by_alias.get_mut(alias).is_some_and(was_last) {
-                self.by_alias.remove(alias);
-            }
+            self.by_alias.remove(&(self.hasher.hash_one(alias), record.serial));
         }
         if self.by_namespace.get_mut(&record.namespace).is_some_and(was_last) {
             self.by_namespace.remove(&record.namespace);
@@ -71,8 +72,11 @@ impl Tables {
     }
 
     /// Returns the newest first.
-    fn by_alias(&self, alias: &str) -> impl Iterator<Item = &Arc<Resource>> + use<'_> {
-        self.by_alias.get(alias).into_iter().flatten().rev().filter_map(|serial| self.by_serial.get(serial))
+    fn by_alias(&self, alias: &str) -> impl Iterator<Item = &Arc<Resource>> {
+        let hash = self.hasher.hash_one(alias);
+        let serials = self.by_alias.range((hash, 0)..=(hash, u64::MAX)).rev();
+        let resources = serials.filter_map(|(_, serial)| self.by_serial.get(serial));
+        resources.filter(move |resource| aliases(&resource.record).any(|other| other == alias))
     }
 }
 

@@ -34,7 +34,8 @@ pub struct Holders {
     /// The user and group who first asked for the resource.
     first_user: (u32, u32),
     next_id: AtomicU64,
-    current: Mutex<BTreeMap<HolderId, Holder>>,
+    /// Boxed, since the map's first node has room for eleven and most resources have one.
+    current: Mutex<BTreeMap<HolderId, Box<Holder>>>,
 }
 
 impl Holders {
@@ -52,12 +53,12 @@ impl Holders {
 
     pub(super) fn add(&self, holder: Holder) -> HolderId {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        self.current.lock().insert(id, holder);
+        self.current.lock().insert(id, Box::new(holder));
         id
     }
 
     pub(super) fn remove(&self, id: HolderId) -> Option<Holder> {
-        self.current.lock().remove(&id)
+        self.current.lock().remove(&id).map(|holder| *holder)
     }
 
     /// Marks a holder as retired, and returns whether all are.
@@ -81,7 +82,7 @@ impl Holders {
             return vec![fetch_user.clone()];
         }
         let mut accesses: Vec<Access> = Vec::new();
-        for Holder { access, .. } in self.current.lock().values().rev() {
+        for access in self.current.lock().values().rev().map(|holder| &holder.access) {
             if !accesses.iter().any(|other| other.identity == access.identity) {
                 accesses.push(access.clone());
             }

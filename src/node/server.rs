@@ -80,6 +80,7 @@ impl Observer for KernelCaches {
 }
 
 pub fn serve() -> Result<()> {
+    crate::sys::fix_allocator_limits();
     let link = wire::parent_link()?;
     let (handover, descriptors): (Handover, _) = wire::receive(&link)?;
     let supervisor = Arc::new(SupervisorLink(link.into()));

@@ -77,6 +77,7 @@ impl Stop {
 
 /// Runs a node to its end. `ready` is called once it serves. With `own_log`, it logs to a file in its cache.
 pub fn run(mut settings: Settings, own_log: bool, ready: impl FnOnce()) -> Result<()> {
+    crate::sys::fix_allocator_limits();
     stop_signals().thread_block().map_err(Fault::other)?;
     let limit = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
