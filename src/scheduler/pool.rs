@@ -11,6 +11,9 @@
 //!   stalls still leaves room for other users.
 //! - While a claim waits for room, only blocking claims of users who hold nothing may pass it. A stream of small claims
 //!   then cannot starve a large one, and a large one cannot stop everybody.
+//! - An *assured* claim of a user who holds nothing is granted even if the pool is full. Shares alone cannot keep room
+//!   for any number of users, and those who hold it may be waiting for something slow. The pool is then overdrawn by
+//!   at most one claim for each user, and grants nothing else until that is made good.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -32,11 +35,21 @@ pub struct Claim {
     pub user: u32,
     pub priority: Priority,
     pub amount: u64,
+    pub is_assured: bool,
 }
 
 impl Claim {
+    pub fn new(user: u32, priority: Priority, amount: u64) -> Self {
+        Self { user, priority, amount, is_assured: false }
+    }
+
     pub fn blocking(user: u32, amount: u64) -> Self {
-        Self { user, priority: Priority::Blocking, amount }
+        Self::new(user, Priority::Blocking, amount)
+    }
+
+    /// Only for a small amount that the user cannot choose.
+    pub fn assured(user: u32, amount: u64) -> Self {
+        Self { is_assured: true, ..Self::blocking(user, amount) }
     }
 
     fn is_speculative(&self) -> bool {
@@ -100,7 +113,7 @@ impl Allotment {
         candidates.sort_unstable_by_key(|&(claim, held, ticket)| (claim.priority, held, ticket));
         let (_, &(claim, _, ticket)) = candidates.iter().enumerate().find(|(position, (claim, held, _))| {
             let may_pass = *held == 0 && !claim.is_speculative();
-            self.has_room_for(claim) && (*position == 0 || may_pass)
+            may_pass && claim.is_assured || self.has_room_for(claim) && (*position == 0 || may_pass)
         })?;
         let user = self.users.get_mut(&claim.user)?;
         user.waiting.remove(&(claim.priority, ticket));
@@ -114,7 +127,8 @@ impl Allotment {
     fn is_within_share(&self, claim: &Claim, held: Held) -> bool {
         // A user's own speculation must not use up the share that their blocked readers need.
         let own = if claim.is_speculative() { held.total } else { held.total - held.speculative };
-        held.total == 0 || own + claim.amount <= share_of(self.limits.total - (self.held.total - own))
+        let left_by_others = self.limits.total.saturating_sub(self.held.total - own);
+        held.total == 0 || own + claim.amount <= share_of(left_by_others)
     }
 
     fn has_room_for(&self, claim: &Claim) -> bool {
@@ -200,7 +214,7 @@ impl Pool {
 
     pub fn free(&self) -> u64 {
         let allotment = &self.0.lock().allotment;
-        allotment.limits.total - allotment.held.total
+        allotment.limits.total.saturating_sub(allotment.held.total)
     }
 
     fn request(&self, claim: Claim) -> (Permit, oneshot::Receiver<()>) {
@@ -267,7 +281,7 @@ mod tests {
                 _ => {
                     let priority = [Priority::Blocking, Priority::Predicted, Priority::Fill][self.random.usize(..3)];
                     let amount = if self.random.u8(..20) == 0 { self.random.u64(1..) } else { self.random.u64(1..8) };
-                    let claim = Claim { user: self.random.u32(..4), priority, amount };
+                    let claim = Claim::new(self.random.u32(..4), priority, amount);
                     self.waiting.push(self.allotment.request(claim));
                 }
             }
@@ -351,9 +365,20 @@ mod tests {
     }
 
     #[test]
+    fn a_full_pool_grants_one_assured_claim_to_each_user() {
+        let pool = Pool::new(Limits { total: 10, speculative: 5 });
+        let mut held: Vec<Permit> = (0..20).map(|user| pool.try_acquire(Claim::assured(user, 2)).unwrap()).collect();
+        assert!(pool.free() == 0 && pool.try_acquire(Claim::blocking(20, 1)).is_none());
+        let mut second = Box::pin(pool.acquire(Claim::assured(19, 2)));
+        assert!((&mut second).now_or_never().is_none());
+        held.pop();
+        assert!(second.now_or_never().is_some());
+    }
+
+    #[test]
     fn the_user_who_holds_least_goes_first_and_a_dropped_wait_holds_nothing() {
         let pool = Pool::new(Limits { total: 100, speculative: 4 });
-        let claim = |user| Claim { user, priority: Priority::Fill, amount: 1 };
+        let claim = |user| Claim::new(user, Priority::Fill, 1);
         let mut held: Vec<Permit> = std::iter::from_fn(|| pool.try_acquire(claim(1))).collect();
         let mut waits = [1, 2].map(|user| Box::pin(pool.acquire(claim(user))));
         assert!(held.len() == 4 && waits.iter_mut().all(|wait| wait.now_or_never().is_none()));

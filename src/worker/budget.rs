@@ -4,6 +4,9 @@
 //! lie in one of the node's own archives. In one common pool the waiting jobs could hold all the memory that the others
 //! need, so each [`Purpose`] has a pool of its own.
 //!
+//! Jobs also wait for sources, for as long as those take, and a few users' could fill a pool. So each user is assured
+//! of one worker, one request and one unpacking, even beyond the budget.
+//!
 //! Most jobs need a known amount, and are charged before they start. Unpacking does not: its decoder's window and its
 //! table grow with the archive. Its worker measures that (see `meter`), and asks for more through [`Budget::grow`].
 

@@ -70,7 +70,9 @@ impl Workers {
             // Memory comes first, since a job that waited for it would keep its worker from making way.
             let extra_memory = match charge.extra {
                 Some((purpose, amount)) => {
-                    let claim = Claim { user: slot.share.uid, priority: slot.priority, amount };
+                    // A download keeps its staging for as long as its source takes.
+                    let is_assured = purpose == Purpose::Staging;
+                    let claim = Claim { is_assured, ..Claim::new(slot.share.uid, slot.priority, amount) };
                     Some(budget.pool(purpose).acquire(claim).await)
                 }
                 None => None,

@@ -3,12 +3,17 @@
 //! Under YARN each container has credentials of its own, and so a worker of its own. A job that finds no room makes
 //! some: it retires the idle worker that was used least recently. If none is idle, an old worker gets no more jobs and
 //! ends with its last, so that containers take turns and a long fetch does not keep the others out.
+//!
+//! A busy worker may be waiting for a slow source. So if no room comes soon, a user who has no worker of that role gets
+//! one all the same.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
+use tokio::task::JoinHandle;
 
 use super::budget::Budget;
 use super::link::{Link, Worker};
@@ -24,6 +29,8 @@ const IDLE_LIFETIME: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a busy worker takes new jobs while others wait. Each turn costs a start and new connections.
 const MIN_TURN: Duration = Duration::from_secs(2);
+/// How long other users' workers can keep a user from having any.
+const MAX_WAIT_FOR_OTHERS: Duration = Duration::from_millis(250);
 
 type Gate = tokio::sync::Mutex<()>;
 
@@ -44,15 +51,14 @@ impl Roster {
         Self { config, budget, active: Mutex::default(), gates: Mutex::default(), links: Mutex::default() }
     }
 
-    pub async fn worker_for(&self, profile: &Profile) -> Result<Arc<Worker>> {
+    pub async fn worker_for(self: &Arc<Self>, profile: &Profile) -> Result<Arc<Worker>> {
         if let Some(worker) = self.find(profile) {
             return Ok(worker);
         }
-        let gate = self.gate(profile);
-        let _starting = gate.lock().await;
+        let starting = self.gate(profile).lock_owned().await;
         match self.find(profile) {
             Some(worker) => Ok(worker),
-            None => self.spawn(profile, self.wait_for_room(profile).await),
+            None => self.start(profile.clone(), self.wait_for_room(profile).await, starting).await?,
         }
     }
 
@@ -64,13 +70,23 @@ impl Roster {
             && let Some((purpose, bytes)) = profile.charge()
             && let Some(memory) = self.budget.pool(purpose).try_acquire(Claim::blocking(profile.identity.uid, bytes))
         {
-            let roster = self.clone();
-            tokio::task::spawn_blocking(move || {
-                // If this fails, the job that needs the worker tries again and reports why.
-                let _ = roster.spawn(&profile, Some(memory));
-                drop(starting);
-            });
+            // If this fails, the job that needs the worker tries again and reports why.
+            drop(self.start(profile, Some(memory), starting));
         }
+    }
+
+    /// Starting a process waits for the disk that holds the program, so it gets a thread that may block.
+    fn start(
+        self: &Arc<Self>,
+        profile: Profile,
+        memory: Option<Permit>,
+        starting: OwnedMutexGuard<()>,
+    ) -> JoinHandle<Result<Arc<Worker>>> {
+        let roster = self.clone();
+        tokio::task::spawn_blocking(move || {
+            let _starting = starting;
+            roster.spawn(&profile, memory)
+        })
     }
 
     fn find(&self, profile: &Profile) -> Option<Arc<Worker>> {
@@ -87,11 +103,16 @@ impl Roster {
 
     async fn wait_for_room(&self, profile: &Profile) -> Option<Permit> {
         let (purpose, bytes) = profile.charge()?;
-        let (pool, claim) = (self.budget.pool(purpose), Claim::blocking(profile.identity.uid, bytes));
-        if let Some(memory) = pool.try_acquire(claim) {
+        let (pool, user) = (self.budget.pool(purpose), profile.identity.uid);
+        if let Some(memory) = pool.try_acquire(Claim::blocking(user, bytes)) {
             return Some(memory);
         }
-        let mut memory = std::pin::pin!(pool.acquire(claim));
+        let mut memory = std::pin::pin!(async {
+            match tokio::time::timeout(MAX_WAIT_FOR_OTHERS, pool.acquire(Claim::blocking(user, bytes))).await {
+                Ok(memory) => memory,
+                Err(_) => pool.acquire(Claim::assured(user, bytes)).await,
+            }
+        });
         loop {
             self.make_room(profile, pool.free() < bytes);
             if let Ok(memory) = tokio::time::timeout(RETRY_INTERVAL, &mut memory).await {

@@ -8,7 +8,8 @@
 //! and a local source may lie in one of the node's own archives.
 //!
 //! A slot also holds the memory that such work usually needs, and for extraction a processor. Those come from pools
-//! of the whole node, in which users have shares too.
+//! of the whole node, in which users have shares too. Where the holders may be waiting for their sources, each user is
+//! assured of one slot's memory.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -72,12 +73,14 @@ impl Work<'_> {
     }
 
     /// The most memory that such work usually needs. Other work takes so little that its worker's charge covers it.
-    fn memory(self) -> Option<(Purpose, u64)> {
+    fn memory(self, user: u32) -> Option<(Purpose, Claim)> {
         match self {
-            Self::Source(_) if self.is_nested() => Some((Purpose::NestedTransfers, TRANSFER_BYTES)),
-            Self::Source(_) => Some((Purpose::Transfers, TRANSFER_BYTES)),
-            Self::Table => Some((Purpose::Unpacking, UNPACK_BYTES)),
-            Self::Extraction(_) => Some((Purpose::Extraction, EXTRACTION_BYTES)),
+            Self::Source(_) if self.is_nested() => {
+                Some((Purpose::NestedTransfers, Claim::assured(user, TRANSFER_BYTES)))
+            }
+            Self::Source(_) => Some((Purpose::Transfers, Claim::assured(user, TRANSFER_BYTES))),
+            Self::Table => Some((Purpose::Unpacking, Claim::assured(user, UNPACK_BYTES))),
+            Self::Extraction(priority) => Some((Purpose::Extraction, Claim::new(user, priority, EXTRACTION_BYTES))),
             Self::Mount | Self::Other => None,
         }
     }
@@ -217,30 +220,28 @@ impl Shares {
 
     fn try_slot(&self, user: u32, work: Work<'_>) -> Option<Slot> {
         let (share, mut permits) = (self.of(user), Permits::default());
-        let claim = |amount| Claim { user, priority: work.priority(), amount };
         for quota in work.quotas() {
             permits.quotas.push(share.semaphore(&quota).try_acquire_owned().ok()?);
         }
-        if let Work::Extraction(_) = work {
-            permits.processor = Some(self.processors.try_acquire(claim(1))?);
+        if let Work::Extraction(priority) = work {
+            permits.processor = Some(self.processors.try_acquire(Claim::new(user, priority, 1))?);
         }
-        if let Some((purpose, bytes)) = work.memory() {
-            permits.memory = Some(self.budget.pool(purpose).try_acquire(claim(bytes))?);
+        if let Some((purpose, claim)) = work.memory(user) {
+            permits.memory = Some(self.budget.pool(purpose).try_acquire(claim)?);
         }
         Some(Slot::new(share, work, permits))
     }
 
     async fn wait_for_slot(&self, user: u32, work: Work<'_>) -> Slot {
         let (share, mut permits) = (self.of(user), Permits::default());
-        let claim = |amount| Claim { user, priority: work.priority(), amount };
         for quota in work.quotas() {
             permits.quotas.extend(share.semaphore(&quota).acquire_owned().await);
         }
-        if let Work::Extraction(_) = work {
-            permits.processor = Some(self.processors.acquire(claim(1)).await);
+        if let Work::Extraction(priority) = work {
+            permits.processor = Some(self.processors.acquire(Claim::new(user, priority, 1)).await);
         }
-        if let Some((purpose, bytes)) = work.memory() {
-            permits.memory = Some(self.budget.pool(purpose).acquire(claim(bytes)).await);
+        if let Some((purpose, claim)) = work.memory(user) {
+            permits.memory = Some(self.budget.pool(purpose).acquire(claim).await);
         }
         Slot::new(share, work, permits)
     }
@@ -288,6 +289,16 @@ mod tests {
         let members = (0..).map_while(|index| now(&format!("/run/sidefs/containers/c/env/{index}/f")));
         let taken: Vec<Slot> = members.collect();
         assert!(taken.len() == 512 && now("/data/env.zip").is_some());
+    }
+
+    #[tokio::test]
+    async fn work_that_waits_for_sources_leaves_a_slot_for_any_number_of_users() {
+        let (shares, url) = (shares(ByteSize::mib(256), 2), Url::parse("http://a/f").unwrap());
+        for work in [Work::Source(&url), Work::Table] {
+            let take_all = |uid| std::iter::from_fn(|| shares.try_slot(uid, work)).collect::<Vec<_>>();
+            let taken: Vec<Vec<Slot>> = (1..=20).map(take_all).collect();
+            assert!(taken.iter().all(|slots| !slots.is_empty()) && taken[19].len() == 1);
+        }
     }
 
     #[tokio::test]

@@ -128,6 +128,14 @@ fn node_pss_bytes(supervisor: i64, server: i64) -> Option<u64> {
 }
 
 #[test]
+fn an_idle_supervisor_has_not_filled_its_request_buffers() {
+    let node = Node::start();
+    node.sh("sidefs run -- true").ok();
+    let kib = node.sh(&format!("awk '/RssAnon/ {{ print $2 }}' /proc/{}/status", node.status()["supervisor_pid"])).ok();
+    assert!(kib.parse::<u64>().unwrap() < 16 << 10, "{kib} KiB");
+}
+
+#[test]
 fn many_containers_unpack_at_once_within_the_memory_budget() {
     const CONTAINERS: usize = 24;
     if !needs_root() {
@@ -182,6 +190,32 @@ fn a_users_stalled_workers_leave_room_for_another_users() {
     assert_eq!(node.sh_as(User::BOB, &run(0, "his")).ok(), "his");
     assert!(stalled.load(Relaxed) < hers.len());
     hers.iter_mut().for_each(|task| drop((task.kill(), task.wait())));
+}
+
+#[test]
+fn however_many_users_wait_for_slow_tarballs_another_unpacks() {
+    if !needs_root() {
+        return;
+    }
+    // This has room for three users' unpacking, and for four workers that read sources.
+    let (node, origin) = (Node::with_config("memory_budget = '256MiB'\ntimeout = '5min'"), Origin::start());
+    node.write("f", random_bytes(1 << 20, 1));
+    node.sh("tar czf f.tgz f").ok();
+    let tarball = std::fs::read(node.path("f.tgz")).unwrap();
+    let run = |user, name: &str| {
+        let url = origin.put(name, &tarball);
+        node.sh_as(user, &format!("exec sidefs run --visibility private --archives {url}#a -- cmp a/f $HOME/../f"))
+    };
+    let (halt, mut slow) = (origin.halt_halfway("slow"), Vec::new());
+    for user in ["daemon", "sys", "games", "man", "lp", "mail"] {
+        slow.push(run(User(user), &format!("slow-{user}.tgz")).spawn().unwrap());
+        eventually("one more tarball has stopped arriving", || halt.files() == slow.len());
+        let mut bobs = run(User::BOB, &format!("beside-{user}.tgz")).spawn().unwrap();
+        eventually(&format!("Bob has read beside {} others", slow.len()), || bobs.try_wait().unwrap().is_some());
+        assert!(bobs.wait().unwrap().success());
+    }
+    drop(halt);
+    assert!(slow.iter_mut().all(|task| task.wait().unwrap().success()));
 }
 
 #[test]

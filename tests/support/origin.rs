@@ -1,6 +1,6 @@
 //! A loopback HTTP server that counts what it sends, can shape its link, and misbehaves on request.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -89,6 +89,22 @@ struct Shared {
     stopped: AtomicBool,
 }
 
+/// Keeps some responses waiting in mid-body until it is dropped.
+pub struct Halt(Arc<Mutex<Option<HashSet<String>>>>);
+
+impl Halt {
+    /// How many files have a response that waits.
+    pub fn files(&self) -> usize {
+        self.0.lock().as_ref().map_or(0, HashSet::len)
+    }
+}
+
+impl Drop for Halt {
+    fn drop(&mut self) {
+        self.0.lock().take();
+    }
+}
+
 pub struct Origin {
     address: SocketAddr,
     shared: Arc<Shared>,
@@ -164,6 +180,22 @@ impl Origin {
 
     pub fn intercept(&self, interceptor: impl Fn(&Request) -> Option<Trouble> + Send + Sync + 'static) {
         *self.shared.interceptor.lock() = Some(Arc::new(interceptor));
+    }
+
+    /// Sends only half of each body of the files whose names contain `word`, until the result is dropped.
+    pub fn halt_halfway(&self, word: &'static str) -> Halt {
+        let halt = Halt(Arc::new(Mutex::new(Some(HashSet::new()))));
+        let waiting = halt.0.clone();
+        self.intercept(move |request| {
+            let (waiting, target) = (waiting.clone(), request.target.clone());
+            let wait = move || {
+                while waiting.lock().as_mut().map(|files| files.insert(target.clone())).is_some() {
+                    std::thread::sleep(Duration::from_millis(20));
+                }
+            };
+            request.target.contains(word).then(|| Trouble::Halfway(Box::new(wait)))
+        });
+        halt
     }
 
     pub fn behave(&self) {
