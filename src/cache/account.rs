@@ -138,6 +138,10 @@ impl FetchContext for Account {
         self.quota.unreserve(bytes);
     }
 
+    fn in_background(&self, job: Box<dyn FnOnce() + Send>) {
+        self.disk().in_background(|_| job());
+    }
+
     fn measure(&self, measurement: Measurement) {
         if let Some(cache) = self.cache.upgrade() {
             cache.metrics.measure(self.visibility, measurement);

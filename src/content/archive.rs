@@ -110,8 +110,11 @@ impl Archive {
             index.file.release();
             // It may be our copy that is wrong.
             if index.take_fault().is_some() {
-                self.remote().cached.clear();
-                self.remote().context.recount();
+                let remote = self.remote().clone();
+                self.remote().context.in_background(Box::new(move || {
+                    remote.cached.clear();
+                    remote.context.recount();
+                }));
             }
         }
     }

@@ -42,6 +42,8 @@ pub trait FetchContext: Send + Sync {
     fn recount(&self) {
         self.unreserve(0);
     }
+    /// Queues a small job on the resource's disk, and does not wait for it.
+    fn in_background(&self, job: Box<dyn FnOnce() + Send>);
     fn measure(&self, _measurement: Measurement) {}
     /// Bytes of the member `node` were served, and have now failed their checksum. This may block.
     fn recall(&self, node: u32, fault: &Fault);

@@ -155,6 +155,7 @@ fn hello(profile: &Profile, config: &Config) -> Hello {
         policy: config.policy(),
         paced: config.max_bandwidth.is_some(),
         max_threads: profile.max_threads(),
+        is_staged: profile.is_staged(),
     }
 }
 

@@ -11,6 +11,7 @@
 //! 4. `call` hands the job's events to its caller.
 //!
 //! In the worker, `process` is the main loop, `jobs` does the work, and `meter` keeps its memory within what is charged.
+//! `writes` keeps a disk that hangs from stopping the other jobs.
 
 mod budget;
 mod call;
@@ -30,6 +31,7 @@ mod staging;
 mod transfer;
 mod vetting;
 mod warm;
+mod writes;
 
 pub use call::Call;
 pub use digest::directory_digest;

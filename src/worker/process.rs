@@ -12,6 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::meter::{Allowance, Meter};
 use super::protocol::{FromWorker, HEARTBEAT, Hello, ToWorker};
 use super::role::lower_priority;
+use super::writes::Writes;
 use super::{Event, Job, Question, jobs};
 use crate::error::{Cause, During, Fault, Result};
 use crate::source::{Settings, Sources};
@@ -25,6 +26,7 @@ pub struct Shared {
     link: Mutex<UnixStream>,
     running: Mutex<HashMap<u64, Controls>>,
     pub sources: Sources,
+    pub writes: Writes,
     pub timeout: Duration,
     pub paced: bool,
 }
@@ -45,6 +47,8 @@ pub struct Reporter {
 
 impl Shared {
     /// Ends the process if the server has gone. Fails only for a message that is too long.
+    ///
+    /// This blocks while the server copies staged bytes. That bounds their memory, and holds up only this user's jobs.
     fn send(&self, message: &FromWorker) -> std::io::Result<()> {
         match wire::send(&self.link.lock(), message, &[]) {
             Err(error) if error.kind() != std::io::ErrorKind::InvalidData => std::process::exit(0),
@@ -80,22 +84,27 @@ pub fn serve() -> Result<()> {
     let (hello, _): (Hello, _) = wire::receive(&link)?;
     let meter = Meter::new()?;
     let dropped = drop_privileges(&hello).during(|| format!("cannot act as user {}", hello.uid));
-    let Hello { role, uid, properties, anonymous, policy, timeout, paced, max_threads, .. } = hello;
+    let Hello { role, uid, properties, anonymous, policy, timeout, paced, max_threads, is_staged, .. } = hello;
     let (user, retry_for) = (users::name_of(uid), std::time::Duration::ZERO);
     let sources = Sources::new(Settings { properties, policy, user, anonymous, timeout, retry_for });
-    let running = Mutex::default();
-    let shared = Arc::new(Shared { link: Mutex::new(link.try_clone()?), running, sources, timeout, paced });
+    let processors = if max_threads > 1 { std::thread::available_parallelism()?.get() } else { 1 };
+    // This thread is kept from waiting for a disk, and every processor can still write.
+    let spare = usize::from(!is_staged);
+    let threads = max_threads.min(processors + spare);
+    let (running, writes) = (Mutex::default(), Writes::new(threads - spare));
+    let shared = Arc::new(Shared { link: Mutex::new(link.try_clone()?), running, sources, writes, timeout, paced });
     lower_priority();
-    let threads = if max_threads > 1 { std::thread::available_parallelism()?.get().min(max_threads) } else { 1 };
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     runtime.thread_name(role.to_string());
     let runtime = runtime.worker_threads(threads).max_blocking_threads(MAX_BLOCKING_THREADS).enable_all().build()?;
-    let (beating, trimmed) = (shared.clone(), meter.clone());
+    let (beating, trimmed, woken) = (shared.clone(), meter.clone(), runtime.handle().clone());
     std::thread::spawn(move || {
         loop {
             std::thread::sleep(HEARTBEAT);
             let _ = beating.send(&FromWorker::Heartbeat);
             trimmed.trim();
+            // The thread that watched the sockets may be stuck in a write. An idle one takes over only when it is woken.
+            woken.spawn(async {});
         }
     });
     while let Ok((message, mut descriptors)) = wire::receive(&link) {

@@ -31,6 +31,8 @@ pub struct Hello {
     pub paced: bool,
     /// The most threads for async work.
     pub max_threads: usize,
+    /// It writes to files in memory, and never to a cache disk.
+    pub is_staged: bool,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -67,6 +66,7 @@ impl Transfer<'_> {
         let (mut body, mut hasher) = (self.timed(self.open(url)?.read(version, None)).await?, Sha256::new());
         while let Some(chunk) = self.next_chunk(&mut body).await? {
             self.pace(url, &chunk).await?;
+            // A chunk is too short for its hashing to hold up other jobs.
             hasher.update(&chunk);
         }
         self.confirm(url, version).await?;
@@ -95,7 +95,7 @@ impl Transfer<'_> {
                 reserved += more;
             }
             self.pace(url, &chunk).await?;
-            raw.write_all_at(&chunk, size)?;
+            self.reporter.shared.writes.write_at(raw, &chunk, size)?;
             crc.update(&chunk);
             size += chunk.len() as u64;
         }
@@ -226,7 +226,7 @@ impl<'a> Writer<'a> {
             self.report();
             (self.run, self.run_started) = (offset..offset, Instant::now());
         }
-        self.raw.write_all_at(bytes, offset)?;
+        self.reporter.shared.writes.write_at(self.raw, bytes, offset)?;
         self.crc.update(bytes);
         self.run.end += bytes.len() as u64;
         if self.proof == Proof::Awaited && self.run.end / REPORT_BYTES > offset / REPORT_BYTES {

@@ -313,6 +313,34 @@ fn a_frozen_disk_is_passed_over_and_its_whole_files_are_still_read() {
 }
 
 #[test]
+fn public_fetches_that_hang_on_a_frozen_disk_hold_up_no_others() {
+    if !needs_root() || !needs(&["mkfs.ext4", "fsfreeze"]) {
+        return;
+    }
+    private_mounts_with_fuse();
+    let (sandbox, origin) = (Sandbox::new(), Origin::start());
+    let disk = LoopDisk::new(&sandbox, "cold", "32M", "");
+    let (node, disk) = (Node::start_in(sandbox, "cache_dirs = ['cache', 'cold/cache']\ntimeout = '5min'"), disk);
+    // Disks take turns, so the cold one gets more of these than the worker has threads.
+    let count = (2 * std::thread::available_parallelism().unwrap().get() + 4).min(200);
+    let urls: Vec<String> = (0..count).map(|number| origin.put(&format!("slow{number}"), "content")).collect();
+    let halt = origin.halt_halfway("slow");
+    let mut hers = node.sh_as(ALICE, &format!("sidefs prefetch --files {}", urls.join(","))).spawn().unwrap();
+    eventually("every file has begun to arrive", || halt.files() == count);
+    node.sh("fsfreeze -f cold").ok();
+    drop(halt);
+    // This takes long enough for the node to have noticed too.
+    node.sh("sidefs doctor").exits(1);
+
+    let script = format!("sidefs run --files {} -- grep -q his his", origin.put("his", "his"));
+    let mut his = node.sh_as(BOB, &script).spawn().unwrap();
+    eventually("Bob has read his file", || his.try_wait().unwrap().is_some());
+    assert!(his.wait().unwrap().success() && hers.try_wait().unwrap().is_none());
+    shell(&format!("fsfreeze -u {}", disk.0.display())).ok();
+    assert!(hers.wait().unwrap().success());
+}
+
+#[test]
 fn a_deep_directory_needs_few_descriptors_and_survives_a_rename() {
     if !needs(&["python3"]) {
         return;
