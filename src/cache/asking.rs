@@ -1,4 +1,4 @@
-//! How a source is asked about a declaration: how many requests go to it at once, and how long it is waited for.
+//! How a source is asked about a declaration, and how long it is waited for.
 //!
 //! Nothing runs yet, and a person may be watching, so a failure is not always worth `retry_for`:
 //!
@@ -9,11 +9,12 @@
 //! | The origin cannot be reached, or is silent | Almost none, since the name may be mistyped |
 //! | Any other transient one | A few quick tries |
 //!
-//! All entries of one request that share an origin share a [`Throttle`], and an answer to one is progress for all.
+//! An answer for one entry of a request is progress for all that share its origin. How many are asked about at once is
+//! the scheduler's business.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -21,7 +22,6 @@ use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use url::{Position, Url};
 
-use super::throttle::Throttle;
 use super::{Cache, Requester};
 use crate::error::{Cause, Result};
 use crate::retry::FirstContact;
@@ -46,7 +46,8 @@ pub struct Contacts(Mutex<HashMap<String, Arc<Contact>>>);
 
 #[derive(Default)]
 pub struct Contact {
-    throttle: Throttle,
+    /// How many questions the origin has answered.
+    answers: AtomicU64,
     /// Whether the requester may open a connection to the origin.
     pub is_reachable: OnceCell<bool>,
     /// The node's probe of one entry was not enough, so the others go straight to the requester's.
@@ -93,12 +94,12 @@ impl Cache {
         job: impl Fn() -> Job,
     ) -> Result<Outcome> {
         let (contact, started) = (requester.contacts.with(url), Instant::now());
-        let (mut retry, mut answers) = (FirstContact::new(self.config.retry_for), contact.throttle.answers());
+        let (mut retry, mut answers) = (FirstContact::new(self.config.retry_for), contact.answers.load(Relaxed));
         let mut _notice = None;
         loop {
-            let asking = self.fetcher.ask_source(url, || vec![requester.uid()], access, job());
-            let fault = match contact.throttle.run(asking).await {
+            let fault = match self.fetcher.ask_source(url, || vec![requester.uid()], access, job()).await {
                 Ok(outcome) => {
+                    contact.answers.fetch_add(1, Relaxed);
                     if let Outcome::Probed(_, location) = &outcome {
                         self.known_origins.add(url, location);
                     }
@@ -110,7 +111,7 @@ impl Cache {
             if need == Need::Required && (requester.is_unattended || self.has_answered(url, requester, access).await) {
                 retry.be_patient();
             }
-            let progressed = std::mem::replace(&mut answers, contact.throttle.answers()) < answers;
+            let progressed = std::mem::replace(&mut answers, contact.answers.load(Relaxed)) < answers;
             let reason = fault.message.clone();
             let pause = retry.pause_after(fault, progressed, Instant::now())?;
             if started.elapsed().saturating_add(pause) >= NOTICEABLE_WAIT {

@@ -42,7 +42,6 @@ mod resource;
 mod scrub;
 mod serials;
 mod siblings;
-mod throttle;
 mod turns;
 mod warming;
 mod wildcard;
@@ -176,7 +175,7 @@ impl Cache {
             serials: Serials::starting_at(next_serial),
             turns: Turns::default(),
         });
-        found.sort_by_key(|(_, stored)| (stored.released_ms, stored.record.serial));
+        found.sort_by_cached_key(|(_, stored)| (stored.released_ms, stored.record.serial));
         for (disk, stored) in found {
             let account = Account::new(&cache, disk, &stored.record, stored.bytes);
             cache.catalog.insert_idle(Arc::new(Resource::new(stored.record, account)));
