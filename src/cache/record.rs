@@ -1,6 +1,7 @@
 //! What is stored about a resource. Its files share its id: `.json` is this record, and the rest is content.
 
 use std::collections::HashMap;
+use std::io::{ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
 
 use jiff::Timestamp;
@@ -15,8 +16,11 @@ use crate::stored::{self, Parsed};
 
 /// Each of these has a log beside it. A plain file has only the first.
 pub const CONTENT: [&str; 4] = ["raw", "index", "pack", "table"];
+/// Content and listings count towards the target size. Records and logs are bounded by the number of resources instead.
+const COUNTED: [&str; 5] = ["raw", "index", "pack", "table", "list"];
 /// The first release also wrote `failures`.
 const DESCRIPTIONS: [&str; 7] = ["json", "failures", "users", "list", "raw.served", "index.served", "table.strikes"];
+const MIN_RECORDS_PER_THREAD: usize = 1024;
 
 /// Never changes. The file's modification time is the resource's last release.
 #[derive(Clone, Serialize, Deserialize)]
@@ -102,30 +106,50 @@ impl Record {
 /// Also deletes the files of whatever has no record or a torn one, which a crash can leave. A record that is whole but
 /// not understood may be another version's, so it is left alone with its content.
 pub fn load_all(disk: &Disk) -> Result<Vec<Stored>> {
-    let mut found: HashMap<String, (u64, i64)> = HashMap::new();
+    let mut bytes_by_id: HashMap<String, u64> = HashMap::new();
     for entry in fs_err::read_dir(disk.resources())? {
         let entry = entry?;
-        let (name, metadata) = (entry.file_name(), entry.metadata()?);
+        let name = entry.file_name();
         let Some((id, extension)) = name.to_str().and_then(|name| name.split_once('.')) else { continue };
-        let (bytes, released_ms) = found.entry(id.to_owned()).or_default();
-        *bytes += counted_bytes(extension, &metadata);
-        if extension == "json" {
-            *released_ms = metadata.mtime() * 1000 + metadata.mtime_nsec() / 1_000_000;
-        }
+        let bytes = if COUNTED.contains(&extension) { block_bytes(&entry.metadata()?) } else { 0 };
+        *bytes_by_id.entry(id.to_owned()).or_default() += bytes;
     }
-    let mut all = Vec::with_capacity(found.len());
-    for (id, (bytes, released_ms)) in found {
-        let path = disk.resource_file(&id, "json");
-        match stored::parse::<Record>(&stored::read(&path)?) {
-            Parsed::Whole(record) if record.id == id => all.push(Stored { record, released_ms, bytes }),
-            Parsed::Whole(_) | Parsed::Torn => remove_files(disk, &id),
-            Parsed::Foreign(error) => {
-                tracing::warn!(error = stored::foreign(&path, &error).message, "a record is ignored")
-            }
+    let found = Vec::from_iter(bytes_by_id);
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let load_part = |part: &[(String, u64)]| -> Result<Vec<Stored>> {
+        part.iter().filter_map(|(id, bytes)| load(disk, id, *bytes).transpose()).collect()
+    };
+    std::thread::scope(|scope| {
+        let parts = found.chunks(found.len().div_ceil(threads).max(MIN_RECORDS_PER_THREAD));
+        let loaders: Vec<_> = parts.map(|part| scope.spawn(move || load_part(part))).collect();
+        let mut all = Vec::with_capacity(found.len());
+        for loader in loaders {
+            all.extend(loader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
         }
+        Ok(all)
+    })
+}
+
+/// Returns `None` if the resource has no record that this build can use.
+fn load(disk: &Disk, id: &str, bytes: u64) -> Result<Option<Stored>> {
+    let (path, mut json) = (disk.resource_file(id, "json"), Vec::new());
+    let released_ms = match fs_err::File::open(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => 0,
+        opened => {
+            let file = opened?;
+            let metadata = file.metadata()?;
+            // With the length known, one read is enough.
+            json.try_reserve_exact(metadata.len() as usize).map_err(Fault::other)?;
+            file.take(metadata.len()).read_to_end(&mut json)?;
+            metadata.mtime() * 1000 + metadata.mtime_nsec() / 1_000_000
+        }
+    };
+    match stored::parse::<Record>(&json) {
+        Parsed::Whole(record) if record.id == id => return Ok(Some(Stored { record, released_ms, bytes })),
+        Parsed::Whole(_) | Parsed::Torn => remove_files(disk, id),
+        Parsed::Foreign(error) => tracing::warn!(error = stored::foreign(&path, &error).message, "a record is ignored"),
     }
-    all.sort_by_key(|stored| stored.record.serial);
-    Ok(all)
+    Ok(None)
 }
 
 /// Fails if this build does not understand some record on the disk. It changes nothing.
@@ -141,9 +165,8 @@ pub fn check_formats(disk: &Disk) -> Result<()> {
     Ok(())
 }
 
-/// Content and listings count towards the target size. Records and logs are bounded by the number of resources instead.
-fn counted_bytes(extension: &str, metadata: &std::fs::Metadata) -> u64 {
-    if CONTENT.contains(&extension) || extension == "list" { metadata.blocks() * 512 } else { 0 }
+fn block_bytes(metadata: &std::fs::Metadata) -> u64 {
+    metadata.blocks() * 512
 }
 
 /// Stores that the resource has just been released, which only the next server's order of eviction depends on.
@@ -155,8 +178,8 @@ pub fn note_release(disk: &Disk, id: &str) {
 }
 
 pub fn measure(disk: &Disk, id: &str, is_tree: bool) -> u64 {
-    let bytes = |extension| Some(counted_bytes(extension, &disk.resource_file(id, extension).metadata().ok()?));
-    CONTENT.into_iter().chain(["list"]).take(if is_tree { usize::MAX } else { 1 }).filter_map(bytes).sum()
+    let bytes = |extension| Some(block_bytes(&disk.resource_file(id, extension).metadata().ok()?));
+    COUNTED.into_iter().take(if is_tree { usize::MAX } else { 1 }).filter_map(bytes).sum()
 }
 
 pub fn remove_files(disk: &Disk, id: &str) {

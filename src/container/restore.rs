@@ -1,8 +1,8 @@
 //! Taking up the containers that an earlier server left on the disks.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -12,7 +12,7 @@ use super::failures::Failures;
 use super::record::{self, Record};
 use super::share::Shares;
 use super::verdict::Outstanding;
-use super::{Container, Containers, Invalidate, Process, migration};
+use super::{Container, Containers, Entry, Invalidate, Process, migration};
 use crate::cache::{Cache, Disk, Hold, Resource, boot_id};
 use crate::error::Result;
 use crate::resource::FetchMode;
@@ -48,7 +48,15 @@ impl Containers {
             }
         }
         // Only now that every hold is back may anything start that could evict.
-        containers.all().iter().for_each(|container| containers.resume(container));
+        let filling: Vec<Arc<Resource>> = containers.all().iter().flat_map(|it| containers.resume(it)).collect();
+        for disk in &containers.cache.disks {
+            let on_disk = |resource: &&Arc<Resource>| Arc::ptr_eq(&resource.account.disk(), disk);
+            let filling: Vec<_> = filling.iter().filter(on_disk).map(Arc::downgrade).collect();
+            // Only its journal says whether a resource is whole, and the node need not wait for all those to be read.
+            containers
+                .runtime
+                .spawn_blocking(move || filling.iter().filter_map(Weak::upgrade).for_each(|it| it.touch()));
+        }
         Ok(containers)
     }
 
@@ -81,16 +89,16 @@ impl Containers {
         self.all.lock().insert(container.id.clone(), container);
     }
 
-    /// Restarts the fills that were under way, and the watch on the container's processes.
-    fn resume(&self, container: &Arc<Container>) {
-        let Ok(state) = container.lock_live() else { return };
-        for entry in state.record.entries.iter().filter(|entry| entry.fetch != FetchMode::Demand) {
-            let started = |it: &Arc<Resource>| entry.fetch == FetchMode::Background || it.account.bytes() > 0;
-            if let Some(resource) = self.cache.by_id(&entry.resource).filter(started) {
-                resource.touch();
-            }
+    /// Restarts the watch on the container's processes, and returns the resources whose fills may have been under way.
+    fn resume(&self, container: &Arc<Container>) -> Vec<Arc<Resource>> {
+        let Ok(state) = container.lock_live() else { return Vec::new() };
+        if !state.record.watched.is_empty() {
+            self.watch(container);
         }
-        drop(state);
-        self.watch(container);
+        let if_started = |entry: &Entry| {
+            let resource = self.cache.by_id(&entry.resource).filter(|_| entry.fetch != FetchMode::Demand)?;
+            (entry.fetch == FetchMode::Background || resource.account.bytes() > 0).then_some(resource)
+        };
+        state.record.entries.iter().filter_map(if_started).collect()
     }
 }
