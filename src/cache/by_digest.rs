@@ -22,24 +22,26 @@ impl Cache {
         digest: &str,
         declaration: &Declaration,
         requester: &Requester,
-    ) -> Option<Hold> {
+    ) -> Result<Option<Hold>> {
         let name = Record::name_of(&declaration.uri.url);
         let fits = |record: &Record| has_content(record, declaration, requester);
         let named = || self.find(digest, declaration, requester, Extent::Whole, |it| it.name() == name && fits(it));
-        if let Some(hold) = named().await {
-            return Some(hold);
+        if let Some(hold) = named().await? {
+            return Ok(Some(hold));
         }
-        let original = self.find(digest, declaration, requester, Extent::Whole, fits).await?;
-        let key = text::fingerprint(&(&original.resource.record.key, &name)).ok()?;
+        let Some(original) = self.find(digest, declaration, requester, Extent::Whole, fits).await? else {
+            return Ok(None);
+        };
+        let key = text::fingerprint(&(&original.resource.record.key, &name))?;
         let _turn = self.turns.take(&key).await;
-        if let Some(hold) = named().await {
-            return Some(hold);
+        if let Some(hold) = named().await? {
+            return Ok(Some(hold));
         }
         let (cache, uid, disk) = (self.clone(), requester.uid(), original.resource.account.disk());
         // If the copy cannot be linked, the source is asked as for any other miss.
         let link = move || cache.link_as(&original.resource, key, &name, uid);
-        let (draft, resource) = disk.threads.write(link).await.ok()?;
-        Some(draft.publish(self, resource, &requester.access, declaration.fetch))
+        let linked = disk.threads.write(link).await.ok();
+        Ok(linked.map(|(draft, resource)| draft.publish(self, resource, &requester.access, declaration.fetch)))
     }
 
     fn link_as(self: &Arc<Self>, original: &Resource, key: String, name: &str, uid: u32) -> Result<(Draft, Resource)> {

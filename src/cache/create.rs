@@ -37,7 +37,7 @@ impl Cache {
         // Those who ask at once must end up with one copy, also when making it takes a download.
         let _turn = self.turns.take(&key).await;
         let is_same = |record: &Record| record.key == key && record.archive == archive;
-        if let Some(hold) = self.find(&key, declaration, requester, Extent::Any, is_same).await {
+        if let Some(hold) = self.find(&key, declaration, requester, Extent::Any, is_same).await? {
             return Ok(Some(hold));
         }
         if recalled {

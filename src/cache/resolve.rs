@@ -9,7 +9,7 @@ use super::asking::{Contacts, Need};
 use super::check::{BARE_PATH, Checked, Proof};
 use super::metrics::Stage;
 use super::{Awaited, Cache, Hold, Record};
-use crate::error::Result;
+use crate::error::{Cause, Result};
 use crate::resource::{Declaration, Namespace, Pin, Version, Visibility, check_digest, child_url};
 use crate::source::{Listed, ListedKind};
 use crate::worker::{Access, Call, Job, Outcome, directory_digest};
@@ -62,7 +62,7 @@ impl Cache {
         // From here on, questions about the resource are answered from memory. A failure shows again when it is read.
         let content = hold.resource.load_content().await;
         if let Ok(content) = &content {
-            // A listing that does not fit in the memory budget is refused now, and not under a running task.
+            // A new listing that does not fit in the memory budget is refused now, and not under a running task.
             content.remote().listing().await?;
         }
         let is_whole = content.is_ok_and(|content| content.is_whole());
@@ -81,7 +81,7 @@ impl Cache {
     async fn obtain(self: &Arc<Self>, declaration: &Declaration, requester: &Requester) -> Result<Hold> {
         self.config.policy().check(&declaration.uri.url)?;
         self.check_resource_count(requester.uid())?;
-        let (mut found, mut found_reason) = (self.find_pinned(declaration, requester).await, None);
+        let (mut found, mut found_reason) = (self.find_pinned(declaration, requester).await?, None);
         // The second round is for a public copy that was recalled, and has gone since.
         for proof in [Proof::Recalled, Proof::Fresh] {
             if found.is_none() {
@@ -138,7 +138,8 @@ impl Cache {
         directory_digest(items, |_| digests.next().ok_or_else(Call::unexpected))
     }
 
-    /// Holds the newest usable resource under `alias` whose record `fits`.
+    /// Holds the newest usable resource under `alias` whose record `fits`. Fails if its listing does not fit in the
+    /// memory budget.
     pub(super) async fn find(
         self: &Arc<Self>,
         alias: &str,
@@ -146,22 +147,26 @@ impl Cache {
         requester: &Requester,
         extent: Extent,
         fits: impl Fn(&Record) -> bool,
-    ) -> Option<Hold> {
+    ) -> Result<Option<Hold>> {
         for resource in self.catalog.by_alias(alias) {
             if fits(&resource.record)
                 && resource.is_usable().await
                 && (extent == Extent::Any || resource.is_whole())
                 && let Some(hold) = self.hold(&resource, &requester.access, declaration.fetch)
-                && !resource.has_lost_listing().await
             {
-                return Some(hold);
+                // A listing is charged to a holder, so it is read only now.
+                match resource.load_content().await?.remote().listing().await {
+                    // It is missing or torn, as after a power loss.
+                    Err(fault) if fault.cause == Cause::Damaged => {}
+                    listing => return listing.map(|_| Some(hold)),
+                }
             }
         }
-        None
+        Ok(None)
     }
 
     /// A whole copy that the request names exactly, and that the requester may read, needs no word with the source.
-    async fn find_pinned(self: &Arc<Self>, declaration: &Declaration, requester: &Requester) -> Option<Hold> {
+    async fn find_pinned(self: &Arc<Self>, declaration: &Declaration, requester: &Requester) -> Result<Option<Hold>> {
         let Declaration { uri, pin, visibility, .. } = declaration;
         let same_shape = |record: &Record| record.kind == declaration.kind && record.pattern == declaration.pattern;
         if let Some(digest) = &pin.sha256 {
@@ -169,9 +174,11 @@ impl Cache {
         }
         // The same path is another file in another mount namespace.
         if !pin.names_a_version() || requester.access.root.is_some() && uri.url.scheme() == "file" {
-            return None;
+            return Ok(None);
         }
-        let location = self.locate(&uri.url, requester, self.reader(&uri.url, requester)).await?;
+        let Some(location) = self.locate(&uri.url, requester, self.reader(&uri.url, requester)).await else {
+            return Ok(None);
+        };
         self.find(uri.url.as_str(), declaration, requester, Extent::Whole, |record| {
             let as_asked = match (visibility, record.namespace.visibility()) {
                 (_, Visibility::Public) if uri.bare => false,

@@ -228,13 +228,6 @@ impl Resource {
         }
     }
 
-    /// Whether it is a directory whose stored listing is missing or torn, as after a power loss. The listing is charged
-    /// to a holder, so ask only while holding the resource.
-    pub(super) async fn has_lost_listing(&self) -> bool {
-        let Some(content) = self.loaded() else { return false };
-        content.remote().listing().await.is_err_and(|fault| fault.cause == Cause::Damaged)
-    }
-
     pub fn fetched_bytes(&self) -> u64 {
         match self.content() {
             Ok(_) if self.is_whole() => self.record.total_size(),
