@@ -55,6 +55,7 @@ pub enum ToWorker {
 }
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(strum::VariantNames))]
 pub enum FromWorker {
     Heartbeat,
     Event { id: u64, event: Event },
@@ -153,6 +154,7 @@ pub struct Piece {
 }
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(strum::VariantNames))]
 pub enum Event {
     /// The headers of a long answer have arrived.
     Answered,
@@ -171,6 +173,7 @@ pub enum Event {
 
 /// See [`crate::archive::Input`].
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(strum::VariantNames))]
 pub enum Question {
     Need(Range<u64>),
     Expect(Range<u64>),
@@ -184,6 +187,7 @@ pub enum Question {
 }
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(strum::VariantNames))]
 pub enum Outcome {
     Done,
     /// With the source's location.

@@ -51,18 +51,12 @@ impl Staging {
     /// Copies the bytes that `event` stands for. It must have been vetted.
     pub fn copy_for(&self, event: &Event) -> Result<()> {
         match event {
-            Event::Wrote(piece) | Event::Proven(piece) => self.copy_rest(&piece.range),
-            Event::Staged(range) => self.copy_rest(range),
+            Event::Wrote(piece) | Event::Proven(piece) => self.copy(&piece.range),
+            Event::Staged(range) => self.copy(range),
             Event::Ask(Question::Reserve(_)) => self.copy_download(self.memory.metadata()?.len()),
             Event::Done(Ok(Outcome::Filled(whole))) => self.copy_download(whole.range.end),
             Event::Answered | Event::Ask(_) | Event::Breach | Event::Done(_) => Ok(()),
         }
-    }
-
-    /// Copies what has not been copied of `range`.
-    fn copy_rest(&self, range: &Range<u64>) -> Result<()> {
-        let rest: Vec<_> = self.copied.lock().gaps(range).collect();
-        rest.iter().try_for_each(|gap| self.copy(gap))
     }
 
     fn copy_download(&self, end: u64) -> Result<()> {
@@ -73,10 +67,9 @@ impl Staging {
         self.copy(&(start..end))
     }
 
-    fn copy(&self, range: &Range<u64>) -> Result<()> {
-        if range.is_empty() {
-            return Ok(());
-        }
+    /// Copies what has not been copied of `piece`. A vetted piece grows only at its end, so that is one range.
+    fn copy(&self, piece: &Range<u64>) -> Result<()> {
+        let Some(range) = self.copied.lock().gaps(piece).next() else { return Ok(()) };
         let mut buffer = vec![0; BUFFER_BYTES.min(range.end - range.start) as usize];
         for offset in range.clone().step_by(buffer.len()) {
             let bytes = &mut buffer[..BUFFER_BYTES.min(range.end - offset) as usize];
@@ -86,7 +79,7 @@ impl Staging {
             }
             self.cache_file.write_all_at(bytes, offset)?;
         }
-        self.free(range)
+        self.free(&range)
     }
 
     /// Only whole pages are freed, so the hole reaches back into the copied bytes that share a page with `range`.
@@ -125,6 +118,22 @@ mod tests {
         }
         assert!(std::fs::read(&cache_file).unwrap() == content);
         assert!(given.metadata().unwrap().blocks() * 512 <= HUGE_PAGE_BYTES);
+    }
+
+    #[test]
+    fn staged_bytes_are_copied_once_and_freed_before_their_piece_is_reported() {
+        let (staging, given, cache_file) = staged();
+        let content: Vec<u8> = (0..9_000_000u32).map(|number| (number % 251) as u8).collect();
+        for (start, step) in (0..).step_by(500_000).zip(content.chunks(500_000)) {
+            given.write_all_at(step, start).unwrap();
+            for end in [start + 500_000, start, 0] {
+                staging.copy_for(&Event::Staged(0..end)).unwrap();
+            }
+            assert!(given.metadata().unwrap().blocks() * 512 <= HUGE_PAGE_BYTES);
+        }
+        given.write_all_at(b"too late", 0).unwrap();
+        staging.copy_for(&Event::Proven(Piece { range: 0..9_000_000, crc32: 0 })).unwrap();
+        assert!(std::fs::read(&cache_file).unwrap() == content);
     }
 
     #[test]

@@ -173,3 +173,26 @@ fn shorten(reason: &mut String) {
         *reason = format!("{}…", &reason[..reason.floor_char_boundary(MAX_REASON_BYTES)]);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use strum::VariantNames;
+
+    use super::*;
+    use crate::worker::protocol::FromWorker;
+
+    /// The mock worker speaks JSON from another crate, so the compiler cannot tell it of a new kind of message.
+    #[test]
+    fn the_mock_worker_lies_in_every_kind_of_message() {
+        let lies = include_str!("../../tests/node/workers/messages.rs");
+        for kind in [FromWorker::VARIANTS, Event::VARIANTS, Question::VARIANTS, Outcome::VARIANTS].concat() {
+            assert!(lies.contains(&format!("\"{kind}\"")), "the mock worker never sends `{kind}`");
+        }
+    }
+
+    #[test]
+    fn a_location_is_bounded() {
+        let vet = |length| Expected::Location.vet(Ok(Outcome::Located("x".repeat(length))));
+        assert!(vet(MAX_TEXT_BYTES).is_ok() && vet(MAX_TEXT_BYTES + 1).is_err());
+    }
+}

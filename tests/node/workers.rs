@@ -1,5 +1,6 @@
 //! A worker is its user's code, and can harm only that user.
 
+mod messages;
 mod mock;
 mod staging;
 

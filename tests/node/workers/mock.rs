@@ -109,6 +109,11 @@ impl Job {
         self.link.lock().write_all(bytes).is_ok()
     }
 
+    /// Sends a whole message, which need not be about this job.
+    pub fn say(&self, message: Value) {
+        self.send(&frame(&message));
+    }
+
     fn framed(&self, event: Value) -> Vec<u8> {
         frame(&json!({"Event": {"id": self.id, "event": event}}))
     }

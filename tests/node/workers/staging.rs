@@ -56,3 +56,47 @@ fn an_honest_workers_bytes_arrive_whole() {
     node.sh_as(LIAR, &run).ok();
     node.sh("sidefs cache verify").ok();
 }
+
+#[test]
+fn a_fetch_cannot_stage_bytes_outside_its_range() {
+    let Some(scene) = Scene::new("") else { return };
+    for start in [0, MADE_UP.len()] {
+        let _mock = scene.mock("Fetch", move |job| {
+            job.files[0].write_all_at(&vec![1; EXCESS_BYTES], 0).unwrap();
+            job.report(json!({"Staged": {"start": start, "end": EXCESS_BYTES}}));
+            play_along(job);
+        });
+        scene.node.sh_as(LIAR, "sidefs run --files f -- cat f").fails(&[MISFIT]);
+        assert!(cached_bytes(&scene.node) < 1 << 20);
+    }
+}
+
+/// A directory's file is reported only once it is confirmed, and a large one on a tmpfs comes in a single request.
+#[test]
+fn a_large_file_that_awaits_its_proof_takes_little_memory() {
+    const FILE_BYTES: u64 = 64 << 20;
+    let Some(scene) = Scene::new("") else { return };
+    let (node, server, directory) = (&scene.node, scene.server, tempfile::tempdir_in("/dev/shm").unwrap());
+    let path = directory.path().display();
+    std::fs::write(directory.path().join("large"), random_bytes(FILE_BYTES as usize, 1)).unwrap();
+    node.sh(&format!("chmod 700 {path}; chown -R {} {path}", LIAR.0)).ok();
+    let mut run = node.sh_as(LIAR, &format!("sidefs run --files {path}#d -- cmp d/large {path}/large"));
+    let reading = std::thread::spawn(move || run.ok());
+
+    let is_staging = |path: &PathBuf| path.read_link().is_ok_and(|it| it.to_string_lossy().contains("sidefs-staging"));
+    let (mut staging, mut most_bytes) = (None, 0);
+    while !reading.is_finished() {
+        let descriptors = std::fs::read_dir(format!("/proc/{server}/fd")).unwrap().flatten().map(|entry| entry.path());
+        for file in descriptors.filter(is_staging).flat_map(File::open) {
+            // The descriptor's number may have passed to another file meanwhile.
+            if is_staging(&format!("/proc/self/fd/{}", file.as_raw_fd()).into()) {
+                most_bytes = most_bytes.max(file.metadata().unwrap().blocks() * 512);
+                staging = Some(file);
+            }
+        }
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    reading.join().unwrap();
+    assert_eq!(staging.unwrap().metadata().unwrap().len(), FILE_BYTES);
+    assert!(most_bytes <= 8 << 20, "{most_bytes}");
+}
