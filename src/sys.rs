@@ -31,6 +31,8 @@ pub fn other_program(binary: BorrowedFd<'_>, role: &str, link: UnixStream) -> Co
 fn program(path: &str, role: &str, link: UnixStream) -> Command {
     let mut command = Command::new(path);
     command.arg0("sidefs").args(["internal", role]).stdin(OwnedFd::from(link)).stdout(Stdio::null()).current_dir("/");
+    #[cfg(test)]
+    command.args(crate::transfer::fixture::WORKER_ARGUMENTS);
     command
 }
 

@@ -24,6 +24,8 @@ mod replay;
 mod spans;
 mod strikes;
 mod table;
+#[cfg(test)]
+mod tests;
 mod unpacking;
 
 use futures_util::FutureExt;

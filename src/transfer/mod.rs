@@ -14,12 +14,16 @@
 mod context;
 mod dispatcher;
 mod fetcher;
+#[cfg(test)]
+pub mod fixture;
 mod listing;
 mod pinned;
 mod proof;
 mod remote_file;
 mod request;
 mod stored_listing;
+#[cfg(test)]
+mod tests;
 
 pub use context::{FetchContext, Measurement, Reservation};
 pub use dispatcher::DemandGuard;

@@ -15,6 +15,14 @@ pub use node::{Node, Sandbox, User, private_mounts_with_fuse};
 pub use origin::{Link, Origin, Quirks, Request, Trouble};
 pub use task::Task;
 
+// This is not in `origin`, which the library's own tests use without the rest.
+impl Origin {
+    /// Serves copies of a sandbox's files.
+    pub fn copy(&self, from: &Sandbox, names: &[&str]) {
+        names.iter().for_each(|name| drop(self.put(name, std::fs::read(from.path(name)).unwrap())));
+    }
+}
+
 /// Says that a test did not run, past the test runner's capture. With `SIDEFS_TEST_ALL=1` it fails instead.
 pub fn skip(reason: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();

@@ -166,11 +166,6 @@ impl Origin {
         self.url(name)
     }
 
-    /// Serves copies of a sandbox's files.
-    pub fn copy(&self, from: &super::Sandbox, names: &[&str]) {
-        names.iter().for_each(|name| drop(self.put(name, std::fs::read(from.path(name)).unwrap())));
-    }
-
     /// The requests and the bytes that `work` causes.
     pub fn traffic(&self, work: impl FnOnce()) -> (u64, u64) {
         let (requests, bytes) = (self.requests(), self.bytes_sent());
