@@ -2,7 +2,8 @@
 //!
 //! [`Allotment`] holds the rules and does no I/O. [`Pool`] wraps it for async callers. The rules are:
 //!
-//! - The most urgent claim goes first. Among equals, the user who holds least goes first, and then the oldest claim.
+//! - The most urgent claim goes first. Among equals, the user who holds least goes first, and then the oldest claim. A
+//!   claim counts as no older than its user's latest grant, so users take turns however many claims each has queued.
 //! - Speculative claims, which are all but [`Priority::Blocking`], have a lower limit of their own. The rest is kept for
 //!   blocking claims, since nothing that is granted can be taken back.
 //! - A user's *share* is three quarters of what the others leave. So one user alone can use most of the pool, and the
@@ -23,11 +24,22 @@ use tokio::sync::oneshot;
 
 use super::Priority;
 
+/// Blocking jobs may outnumber the processors, so that a short one need not wait for long ones to end.
+const BLOCKING_JOBS_PER_PROCESSOR: u64 = 2;
+const MIN_BLOCKING_JOBS: u64 = 32;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub total: u64,
     /// How much of the total may go to speculative claims.
     pub speculative: u64,
+}
+
+impl Limits {
+    /// For jobs that each claim one of `count` processors.
+    pub fn of_processors(count: u64) -> Self {
+        Self { total: count + MIN_BLOCKING_JOBS.max(BLOCKING_JOBS_PER_PROCESSOR * count), speculative: count }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -69,6 +81,8 @@ struct Held {
 #[derive(Default)]
 struct User {
     held: Held,
+    /// The time of the user's latest grant, on the clock that tickets are.
+    last_grant: Ticket,
     waiting: BTreeMap<(Priority, Ticket), Claim>,
 }
 
@@ -107,16 +121,19 @@ impl Allotment {
     fn grant_next(&mut self) -> Option<Ticket> {
         let first_of = |user: &User| {
             let (&(_, ticket), &claim) = user.waiting.first_key_value()?;
-            self.is_within_share(&claim, user.held).then_some((claim, user.held.total, ticket))
+            let since = ticket.max(user.last_grant);
+            self.is_within_share(&claim, user.held).then_some((claim, user.held.total, since, ticket))
         };
         let mut candidates: Vec<_> = self.users.values().filter_map(first_of).collect();
-        candidates.sort_unstable_by_key(|&(claim, held, ticket)| (claim.priority, held, ticket));
-        let (_, &(claim, _, ticket)) = candidates.iter().enumerate().find(|(position, (claim, held, _))| {
+        candidates.sort_unstable_by_key(|&(claim, held, since, _)| (claim.priority, held, since));
+        let (_, &(claim, .., ticket)) = candidates.iter().enumerate().find(|(position, (claim, held, ..))| {
             let may_pass = *held == 0 && !claim.is_speculative();
             may_pass && claim.is_assured || self.has_room_for(claim) && (*position == 0 || may_pass)
         })?;
         let user = self.users.get_mut(&claim.user)?;
         user.waiting.remove(&(claim.priority, ticket));
+        self.next_ticket += 1;
+        user.last_grant = self.next_ticket;
         for held in [&mut user.held, &mut self.held] {
             held.total += claim.amount;
             held.speculative += if claim.is_speculative() { claim.amount } else { 0 };

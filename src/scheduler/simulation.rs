@@ -1,14 +1,20 @@
-//! A simulated origin and a paused clock, for the scheduler's tests.
+//! A simulated origin, simulated processors and a paused clock, for the scheduler's tests.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use rangemap::RangeSet;
 
-use super::{AfterFailure, Demand, DemandId, FileId, OriginName, Reader, Request, Scheduler, Shape};
+use super::pool::{Claim, Limits, Permit, Pool};
+use super::{AfterFailure, Demand, DemandId, FileId, OriginName, Priority, Reader, Request, Scheduler, Shape};
 
 const TICK: Duration = Duration::from_micros(500);
+/// Jobs are shorter than requests, so processors need a finer clock.
+pub const PROCESSOR_TICK: Duration = Duration::from_micros(50);
 /// A worker reports when it has this much, or has had something for this long.
 const REPORT: (u64, Duration) = (512 << 10, Duration::from_millis(20));
 const BACK_OFF: Duration = Duration::from_millis(50);
@@ -218,5 +224,73 @@ impl Simulation {
             _ => {}
         }
         false
+    }
+}
+
+/// Processors whose jobs take their turns from the real [`Pool`]. The jobs that run share them equally.
+pub struct Processors {
+    pub elapsed: Duration,
+    count: u64,
+    pool: Arc<Pool>,
+    queues: BTreeMap<(u32, Priority), Queue>,
+}
+
+/// One user's jobs of one priority, each with the seconds of a processor that it still needs.
+#[derive(Default)]
+pub struct Queue {
+    pub waiting: VecDeque<(f64, BoxFuture<'static, Permit>)>,
+    pub running: Vec<(f64, Permit)>,
+    /// The seconds of a processor that they have had.
+    pub used: f64,
+}
+
+impl Queue {
+    pub fn unfinished(&self) -> usize {
+        self.waiting.len() + self.running.len()
+    }
+}
+
+impl Processors {
+    pub fn new(count: u64) -> Self {
+        let pool = Arc::new(Pool::new(Limits::of_processors(count)));
+        Self { elapsed: Duration::ZERO, count, pool, queues: BTreeMap::new() }
+    }
+
+    pub fn queue(&mut self, user: u32, priority: Priority) -> &mut Queue {
+        self.queues.entry((user, priority)).or_default()
+    }
+
+    /// The part of all processors' time so far that these jobs have had.
+    pub fn share_of(&mut self, user: u32, priority: Priority) -> f64 {
+        self.queue(user, priority).used / self.elapsed.as_secs_f64() / self.count as f64
+    }
+
+    /// Adds a job that takes `time` on a processor of its own.
+    pub fn submit(&mut self, user: u32, priority: Priority, time: Duration) {
+        let pool = self.pool.clone();
+        let mut turn = async move { pool.acquire(Claim { user, priority, amount: 1 }).await }.boxed();
+        let (queue, seconds) = (self.queue(user, priority), time.as_secs_f64());
+        match (&mut turn).now_or_never() {
+            Some(permit) => queue.running.push((seconds, permit)),
+            None => queue.waiting.push_back((seconds, turn)),
+        }
+    }
+
+    pub fn tick(&mut self) {
+        for queue in self.queues.values_mut() {
+            while let Some(permit) = queue.waiting.front_mut().and_then(|(_, turn)| turn.now_or_never()) {
+                queue.running.extend(queue.waiting.pop_front().map(|(seconds, _)| (seconds, permit)));
+            }
+        }
+        let running: usize = self.queues.values().map(|queue| queue.running.len()).sum();
+        let slice = PROCESSOR_TICK.as_secs_f64() * (self.count as f64 / running as f64).min(1.0);
+        for queue in self.queues.values_mut() {
+            queue.running.retain_mut(|(left, _)| {
+                queue.used += slice.min(*left);
+                *left -= slice;
+                *left > 0.0
+            });
+        }
+        self.elapsed += PROCESSOR_TICK;
     }
 }

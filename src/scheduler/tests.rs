@@ -1,9 +1,9 @@
-//! What the scheduler does on simulated links. `--nocapture` prints the figures.
+//! What the scheduler does on simulated links and processors. `--nocapture` prints the figures.
 
 use std::time::Duration;
 
-use super::simulation::{Network, Simulation};
-use super::{AfterFailure, Demand, Reader, Shape};
+use super::simulation::{Network, PROCESSOR_TICK, Processors, Simulation};
+use super::{AfterFailure, Demand, Priority, Reader, Shape};
 use crate::prefetch::{Prefetcher, locality};
 
 const MB: u64 = 1_000_000;
@@ -21,6 +21,9 @@ const LINKS: [Network; 7] = [
     Network::new(40, 5.0, 12.0),
 ];
 const PREDICTED: Reader = Reader::Prefetcher(Prefetcher::Entries);
+const PROCESSORS: [u64; 2] = [2, 64];
+/// A batch of spans takes so many bytes of an archive, and on average so long to inflate. That is 200 MB/s.
+const BATCH: (u64, Duration) = (MB, Duration::from_millis(5));
 
 /// The part of the link that a fill of `seconds` of it uses, from a scheduler that knows nothing of the link.
 fn fill(network: Network, seconds: f64, seed: u64) -> (f64, Simulation) {
@@ -225,5 +228,96 @@ fn a_refused_file_blocks_no_other_read_unless_the_origin_asks_for_a_pause() {
         assert_eq!(scheduler.note_failure(request.id, Some(pause), now), AfterFailure::Retry);
         let waited = simulation.read(healthy, 0..4096);
         assert!(waited >= pause && waited < pause + 2 * STORE.latency, "{waited:?}");
+    }
+}
+
+/// Users who always have more to inflate ahead.
+struct Inflating {
+    processors: Processors,
+    /// How many batches each user keeps under way, by the user's id.
+    depths: Vec<u64>,
+    random: fastrand::Rng,
+}
+
+impl Inflating {
+    /// Each user inflates so many archives at once, and each archive has a batch under way for each processor.
+    fn new(count: u64, archives: &[u64]) -> Self {
+        let depths = archives.iter().map(|archives| archives * count).collect();
+        Self { processors: Processors::new(count), depths, random: fastrand::Rng::with_seed(1) }
+    }
+
+    fn tick(&mut self) {
+        for (user, depth) in (0..).zip(&self.depths) {
+            for _ in self.processors.queue(user, Priority::Predicted).unfinished() as u64..*depth {
+                self.processors.submit(user, Priority::Predicted, BATCH.1.mul_f64(0.5 + self.random.f64()));
+            }
+        }
+        self.processors.tick();
+    }
+}
+
+#[test]
+fn all_processors_are_used_and_users_share_them_equally_however_much_each_asks() {
+    for count in PROCESSORS {
+        for archives in [&[1][..], &[16, 1], &[16, 1, 1]] {
+            let mut inflating = Inflating::new(count, archives);
+            while inflating.processors.elapsed < Duration::from_secs(2) {
+                inflating.tick();
+            }
+            let share_of = |user| inflating.processors.share_of(user, Priority::Predicted);
+            let shares: Vec<f64> = (0..archives.len() as u32).map(share_of).collect();
+            let (used, equal) = (shares.iter().sum::<f64>(), 1.0 / shares.len() as f64);
+            println!("{count} processors, users with {archives:?} archives: {:.0}%, as {shares:.2?}", 100.0 * used);
+            assert!(used > 0.98 && shares.iter().all(|share| (share - equal).abs() < 0.03), "{count}: {shares:?}");
+        }
+    }
+}
+
+#[test]
+fn a_blocked_reader_passes_every_batch_that_waits_for_a_processor() {
+    const WORK: Duration = Duration::from_millis(2);
+    for count in PROCESSORS {
+        let (mut inflating, mut longest) = (Inflating::new(count, &[16, 1, 1]), Duration::ZERO);
+        // The readers are those of the busy users, and of one who has nothing under way.
+        for user in (0..4).cycle().take(100) {
+            inflating.tick();
+            let since = inflating.processors.elapsed;
+            inflating.processors.submit(user, Priority::Blocking, WORK);
+            assert!(inflating.processors.queue(user, Priority::Blocking).waiting.is_empty(), "{count}: user {user}");
+            while inflating.processors.queue(user, Priority::Blocking).unfinished() > 0 {
+                inflating.tick();
+            }
+            longest = longest.max(inflating.processors.elapsed - since);
+        }
+        println!("{count} busy processors: a blocked reader's {WORK:?} take at most {longest:?}");
+        // It is one job more than there are processors.
+        assert!(longest <= WORK + WORK / count as u32 + 2 * PROCESSOR_TICK, "{count}: {longest:?}");
+    }
+}
+
+#[test]
+fn an_archive_that_is_inflated_as_it_arrives_fills_the_link_or_the_processors() {
+    let (batch_bytes, batch_time) = BATCH;
+    for count in PROCESSORS {
+        let most = HUNDRED_GIGABIT.total.min((count * batch_bytes) as f64 / batch_time.as_secs_f64());
+        let batches = (8.0 * most) as u64 / batch_bytes;
+        let (mut link, mut processors) = (Simulation::new(HUNDRED_GIGABIT, 1), Processors::new(count));
+        let (file, mut submitted) = (link.add_file(1, batches * batch_bytes, Shape::Ranges), 0);
+        link.demand(file, PREDICTED, 0..batches * batch_bytes);
+        while submitted < batches || processors.queue(1, Priority::Predicted).unfinished() > 0 {
+            link.run_for(PROCESSOR_TICK);
+            let arrived = link.written_bytes(file) / batch_bytes;
+            while processors.elapsed < link.elapsed() {
+                while submitted < arrived && (processors.queue(1, Priority::Predicted).unfinished() as u64) < count {
+                    processors.submit(1, Priority::Predicted, batch_time);
+                    submitted += 1;
+                }
+                processors.tick();
+            }
+        }
+        let rate = (batches * batch_bytes) as f64 / processors.elapsed.as_secs_f64();
+        let used = processors.share_of(1, Priority::Predicted);
+        println!("{count} processors on 100 Gbit/s: {:.0} MB/s inflated, with {:.0}%", rate / 1e6, 100.0 * used);
+        assert!(rate > 0.85 * most, "{count}: {rate} of {most}");
     }
 }

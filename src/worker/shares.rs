@@ -26,9 +26,6 @@ use crate::scheduler::pool::{Claim, Limits, Permit, Pool};
 
 const REMOTE_JOBS: usize = 1024;
 const SERVER_JOBS: usize = REMOTE_JOBS / 4;
-/// Blocking extractions may outnumber the processors, so that a short one need not wait for long ones to end.
-const BLOCKING_JOBS_PER_PROCESSOR: u64 = 2;
-const MIN_BLOCKING_JOBS: u64 = 32;
 /// How often a job that waits for one user's slot looks whether another user has come who wants it too.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -186,9 +183,7 @@ impl Shares {
         // Of a capped number of connections, only the node's owner may take the last quarter.
         let cap = config.max_connections;
         let remote_jobs = cap.map_or(REMOTE_JOBS, |cap| (cap.get() - cap.get().div_ceil(4)).clamp(1, REMOTE_JOBS));
-        let speculative = processors;
-        let total = speculative + MIN_BLOCKING_JOBS.max(BLOCKING_JOBS_PER_PROCESSOR * processors);
-        Self { users: Mutex::default(), remote_jobs, processors: Pool::new(Limits { total, speculative }), budget }
+        Self { users: Mutex::default(), remote_jobs, processors: Pool::new(Limits::of_processors(processors)), budget }
     }
 
     /// How many jobs any user may run at one remote server.
