@@ -268,7 +268,7 @@ impl Processors {
     /// Adds a job that takes `time` on a processor of its own.
     pub fn submit(&mut self, user: u32, priority: Priority, time: Duration) {
         let pool = self.pool.clone();
-        let mut turn = async move { pool.acquire(Claim { user, priority, amount: 1 }).await }.boxed();
+        let mut turn = async move { pool.acquire(Claim::new(user, priority, 1)).await }.boxed();
         let (queue, seconds) = (self.queue(user, priority), time.as_secs_f64());
         match (&mut turn).now_or_never() {
             Some(permit) => queue.running.push((seconds, permit)),

@@ -88,6 +88,10 @@ impl Holder {
 
 #[async_trait]
 impl FetchContext for Holder {
+    fn in_background(&self, job: Box<dyn FnOnce() + Send>) {
+        job();
+    }
+
     fn accesses(&self) -> Vec<Access> {
         (0..=self.others.load(SeqCst)).filter(|_| self.is_held()).map(|_| self.any_access()).collect()
     }
