@@ -29,8 +29,10 @@ use crate::{sys, text, users};
 /// This variable holds the manifest itself, since a file could be rewritten between the starts of two machines.
 const MANIFEST: &str = "SIDEFS_MANIFEST";
 const HOW_TO_SUBMIT: &str = "Submit with `SIDEFS_MANIFEST=$(sidefs manifest --files ...) sbatch ...`";
-/// Slurm cuts a longer line of a task prolog's output, and takes the rest for the next line.
-const MAX_LINE_BYTES: usize = 4093;
+/// Before 22.05.1, Slurm cuts a longer line of a task prolog's output, and takes the rest for the next line.
+const SHORT_LINE_BYTES: usize = 4093;
+/// Later ones refuse only a variable that takes 128 KiB with its closing NUL.
+const LONG_LINE_BYTES: usize = "export ".len() + (128 << 10) - 2;
 
 #[derive(Subcommand)]
 pub enum SlurmHook {
@@ -41,11 +43,17 @@ pub enum SlurmHook {
         /// The process that becomes the task, to be killed at its first failed read
         #[arg(long, env = "SLURM_TASK_PID")]
         task: Option<i32>,
+        /// Slurm is 22.05.1 or later, and so reads lines of over 4 KiB
+        #[arg(long)]
+        long_lines: bool,
     },
     /// Release the job's containers, and move what their tasks left
     Epilog {
         #[arg(long, env = "SLURM_JOB_ID")]
         job: u64,
+        /// The first component of the heterogeneous job that this job is part of
+        #[arg(long, env = "SLURM_HET_JOB_ID")]
+        leader: Option<u64>,
         #[arg(long, env = "SLURMD_NODENAME")]
         node: PathBuf,
         #[arg(long, env = "SLURM_JOB_WORK_DIR")]
@@ -55,14 +63,18 @@ pub enum SlurmHook {
 
 pub fn run(client: &Client, hook: SlurmHook) -> Result<()> {
     match hook {
-        SlurmHook::TaskProlog { job, task } => {
+        SlurmHook::TaskProlog { job, task, long_lines } => {
             sys::close_inherited_descriptors();
-            let container = job_container(client, job).during(|| "Cannot give the job its sidefs entries")?;
+            let app = application_of_task(job, task);
+            let container = job_container(client, &app).during(|| "Cannot give the job its sidefs entries")?;
             task.into_iter()
                 .try_for_each(|task| start_guard(client, &container, task).during(|| "Cannot guard the task"))?;
-            export_variables(client, &container)
+            export_variables(client, &container, if long_lines { LONG_LINE_BYTES } else { SHORT_LINE_BYTES })
         }
-        SlurmHook::Epilog { job, node, job_directory } => release(client, job, &node, job_directory.as_deref()),
+        SlurmHook::Epilog { job, leader, node, job_directory } => {
+            let apps: Vec<String> = [application(job)].into_iter().chain(leader.map(whole_application)).collect();
+            release(client, &apps, &node, job_directory.as_deref())
+        }
     }
 }
 
@@ -70,21 +82,39 @@ fn application(job: u64) -> String {
     format!("slurm-{job}")
 }
 
+/// The application of those tasks of a heterogeneous job whose component is not known. Any component's epilog ends it.
+fn whole_application(leader: u64) -> String {
+    format!("slurm-{leader}-het")
+}
+
+/// Each component of a heterogeneous job ends by itself, with an epilog under its own id, and two may share a node.
+/// But all tasks are told the leader's id. Only the title that a task has until it starts gives its component's.
+fn application_of_task(job: u64, task: Option<i32>) -> String {
+    if std::env::var_os("SLURM_HET_SIZE").is_none() {
+        return application(job);
+    }
+    let title = task.and_then(|task| std::fs::read_to_string(format!("/proc/{task}/cmdline")).ok());
+    let component = title.and_then(|title| title.strip_prefix("slurmstepd: [")?.split_once('.')?.0.parse().ok());
+    component.map_or_else(|| whole_application(job), application)
+}
+
 /// The tasks of a job share one container on each node, which the first of them makes.
-fn job_container(client: &Client, job: u64) -> Result<ContainerView> {
+fn job_container(client: &Client, app: &str) -> Result<ContainerView> {
     let json = std::env::var(MANIFEST).unwrap_or_default();
     let restarts: u32 = std::env::var("SLURM_RESTART_COUNT").ok().and_then(|it| it.parse().ok()).unwrap_or(0);
     // The digest gives a step with another manifest its own container.
-    let id = format!("{}.{restarts}-{:.10}", application(job), text::sha256(json.as_bytes())?);
+    let id = format!("{app}.{restarts}-{:.10}", text::sha256(json.as_bytes())?);
     let existing = || -> Result<Option<ContainerView>> {
-        let found = own_containers(client, job)?.into_iter().find(|it| it.state == "live" && it.id.starts_with(&id));
+        let found = own_containers(client)?
+            .into_iter()
+            .find(|it| it.app == app && it.state == "live" && it.id.starts_with(&id));
         found.map(|found| client.ask(&Request::view(found.id))).transpose()
     };
     if let Some(container) = existing()? {
         return Ok(container);
     }
     let resources = Resources { declared: pinned_declarations(&json)?, ..Resources::default() };
-    let owner = Owner { app: Some(application(job)), user: None };
+    let owner = Owner { app: Some(app.to_owned()), user: None };
     container::with_free_id(&id, |id| {
         // Another task may have been quicker.
         container::create(client, Some(id), &resources, &owner, None, false).or_else(|fault| existing()?.ok_or(fault))
@@ -120,15 +150,14 @@ fn start_guard(client: &Client, container: &ContainerView, task: i32) -> Result<
     Ok(sys::fork(move || watch().is_err().into()).map(drop)?)
 }
 
-fn user() -> String {
-    users::name_of(rustix::process::geteuid().as_raw())
-}
-
-/// The job's containers. They are also chosen by user, since root sees everyone's and anyone can use the job's name.
-fn own_containers(client: &Client, job: u64) -> Result<Vec<Summary>> {
-    let (mut containers, app, user): (Vec<Summary>, _, _) =
-        (client.ask(&Request::Containers)?, application(job), user());
-    containers.retain(|container| container.app == app && container.user == user);
+/// This user's containers. Root sees everyone's, and anyone can use a job's name.
+///
+/// They are chosen by number, since under `nss_slurm` a task knows its user's name and the node does not.
+fn own_containers(client: &Client) -> Result<Vec<Summary>> {
+    let (mut containers, own): (Vec<Summary>, _) =
+        (client.ask(&Request::Containers)?, rustix::process::geteuid().as_raw());
+    containers
+        .retain(|container| container.uid.map_or_else(|| container.user == users::name_of(own), |uid| uid == own));
     Ok(containers)
 }
 
@@ -154,12 +183,12 @@ fn pinned_declarations(json: &str) -> Result<Vec<Declaration>> {
 }
 
 /// The prolog's line that sets a variable, unless Slurm would misread it. Slurm knows no quoting.
-fn export_line(name: &str, value: &OsStr) -> Option<Vec<u8>> {
+fn export_line(name: &str, value: &OsStr, max_bytes: usize) -> Option<Vec<u8>> {
     let line = [b"export ", name.as_bytes(), b"=", value.as_bytes()].concat();
-    (line.len() <= MAX_LINE_BYTES && !line.contains(&b'\n')).then_some(line)
+    (line.len() <= max_bytes && !line.contains(&b'\n')).then_some(line)
 }
 
-fn export_variables(client: &Client, container: &ContainerView) -> Result<()> {
+fn export_variables(client: &Client, container: &ContainerView, max_line_bytes: usize) -> Result<()> {
     // A step inherits the batch script's, whose paths are another node's.
     if std::env::var_os("SIDEFS_WORKDIR").is_some() {
         environment::property_names().try_for_each(|name| terminal::print(format!("unset {name}")))?;
@@ -168,7 +197,7 @@ fn export_variables(client: &Client, container: &ContainerView) -> Result<()> {
     variables.push(("SIDEFS_MOUNT".to_owned(), client.directory.clone().into()));
     let mut omitted = Vec::new();
     for (name, value) in &variables {
-        match export_line(name, value) {
+        match export_line(name, value, max_line_bytes) {
             Some(line) => terminal::print(line)?,
             None => omitted.push(name.as_str()),
         }
@@ -186,10 +215,14 @@ fn export_variables(client: &Client, container: &ContainerView) -> Result<()> {
 }
 
 /// Ends all of the job's containers and only then moves their output, since a move may be slow and be cut short.
-fn release(client: &Client, job: u64, node: &Path, job_directory: Option<&Path>) -> Result<()> {
-    let containers = own_containers(client, job)?;
+fn release(client: &Client, apps: &[String], node: &Path, job_directory: Option<&Path>) -> Result<()> {
+    let mut containers = own_containers(client)?;
+    containers.retain(|container| apps.contains(&container.app));
     let endings: Vec<_> = containers.iter().map(|it| container::end(client, &it.id, None, Leftovers::Keep)).collect();
-    let mut results = vec![client.ask(&Request::FinishApp { app: application(job), user: Some(user()) })];
+    // Root must name itself, or it could finish another user's. A user who has no name here cannot be named.
+    let user = users::find(&rustix::process::geteuid().to_string()).ok().map(|account| account.name);
+    let finish = |app: &String| client.ask(&Request::FinishApp { app: app.clone(), user: user.clone() });
+    let mut results: Vec<Result<()>> = apps.iter().map(finish).collect();
     results.extend(endings.into_iter().map(|ending| {
         let Some(answer) = ending?.filter(|answer| !answer.value.leftovers.is_empty()) else { return Ok(()) };
         let id = &answer.value.kept_in;

@@ -20,6 +20,8 @@ use crate::worker::Identity;
 pub struct Summary {
     pub id: String,
     pub user: String,
+    /// A node of 0.1.0 does not tell it.
+    pub uid: Option<u32>,
     pub app: String,
     /// `live`, or `finished` for one that stays for its leftovers or the debug delay.
     pub state: String,
@@ -214,6 +216,7 @@ impl Containers {
         Summary {
             id: container.id.clone(),
             user,
+            uid: Some(container.uid),
             app,
             state: if live { "live" } else { "finished" }.to_owned(),
             path: self.workdir(container),

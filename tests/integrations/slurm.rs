@@ -180,7 +180,7 @@ fn files_that_cannot_be_delivered_stay_on_the_node() {
 }
 
 #[test]
-fn a_value_that_slurm_cannot_carry_is_left_out_and_never_cut() {
+fn a_long_value_arrives_whole_or_is_left_out() {
     let Some(cluster) = Cluster::start() else { return };
     cluster.sh("touch plain $'a\\nprint injected' part-{1..80}.jar").ok();
     assert_eq!(cluster.with("--files 'a*'", "srun sh -c 'ls $SIDEFS_WORKDIR | wc -l'").ok(), "2");
@@ -188,13 +188,76 @@ fn a_value_that_slurm_cannot_carry_is_left_out_and_never_cut() {
     let count = "echo $CLASSPATH | tr : '\\n' | grep -c jar";
     let hinted = r#"set -a; eval "$(sidefs container env "${SIDEFS_WORKDIR##*/}")""#;
     cluster.login.write("task", format!("{count}; {hinted}; {count}"));
+    let properties = "srun sh -c 'echo $mapreduce_job_cache_local_files | tr , \"\\n\" | grep -c jar'";
+    assert_eq!(cluster.with("--libjars '*'", &format!("srun sh ../task; {properties}")).ok(), "80\n80\n80");
+
+    // The prolog adds a colon and the working directory to this variable.
+    let arriving = |length: usize| {
+        let fill =
+            format!("export PYTHONPATH=$(printf %0$(({length} - 1 - $1))d 0); srun sh -c 'echo ${{#PYTHONPATH}}'");
+        cluster.with("--files plain", &format!("set -- $(srun sh -c 'echo ${{#SIDEFS_WORKDIR}}'); {fill}")).ok()
+    };
+    let longest_is = |length: usize| {
+        assert_eq!(arriving(length), length.to_string());
+        assert!(arriving(length + 1).contains("Slurm cannot pass on these values"));
+    };
+    longest_is((128 << 10) - 2 - "PYTHONPATH=".len());
+
+    // This is how Slurm ran a task prolog while it still cut long lines.
+    cluster.wrap_hook("task-prolog", "exec $hook 2>&-");
     let output = cluster.with("--libjars '*'", "srun sh ../task").ok();
     assert!(output.contains("CLASSPATH") && output.contains(hinted) && output.ends_with("\n0\n80"), "{output}");
+    longest_is(4093 - "export PYTHONPATH=".len());
+}
 
-    // A line of exactly the greatest length arrives whole.
-    let fill = "export PYTHONPATH=$(printf %0$((4093 - 19 - $1))d 0); srun sh -c 'echo ${#PYTHONPATH}'";
-    let script = format!("set -- $(srun sh -c 'echo ${{#SIDEFS_WORKDIR}}'); {fill}");
-    assert_eq!(cluster.with("--files plain", &script).ok(), (4093 - "export PYTHONPATH=".len()).to_string());
+#[test]
+fn every_component_of_a_heterogeneous_job_is_released_and_its_files_are_delivered() {
+    let Some(cluster) = Cluster::start() else { return };
+    let files = format!("--files {} --visibility application", cluster.origin.put("data", "made\n"));
+    cluster.login.write("task", "cd $SIDEFS_WORKDIR; cp data result");
+    for prolog in ["exec $hook", "unset SLURM_TASK_PID; exec $hook"] {
+        cluster.wrap_hook("task-prolog", prolog);
+        cluster.with(&files, "srun -w n0 sh ../task : -w n1 sh ../task").ok();
+        cluster.assert_released();
+        assert_eq!(cluster.sh("cat sidefs-*/n[01]/result; rm -r sidefs-*").ok(), "made\nmade");
+    }
+}
+
+#[test]
+fn a_component_that_ends_early_leaves_another_on_its_node_alone() {
+    let Some(cluster) = Cluster::start() else { return };
+    // Two components may share a machine, but Slurm cannot be told to, so both machines get one sidefs node.
+    let on_one_node = format!("sed 's|/run/sidefs|{}|' $hook | /bin/sh", cluster.nodes[0].path("mnt").display());
+    for hook in ["task-prolog", "epilog"] {
+        cluster.wrap_hook(hook, &format!("PATH=/usr/bin:/bin; {on_one_node}"));
+    }
+    let job = r#"#!/bin/sh -e
+        srun --het-group 1 sh -c 'cd $SIDEFS_WORKDIR; echo $SLURMD_NODENAME > result'
+        scancel $SLURM_JOB_ID+1
+        until [ -z "$(squeue --noheader --format %A | grep -x $SLURM_JOB_ID_HET_GROUP_1)" ]; do sleep 0.2; done
+        cat sidefs-*/*/result $SIDEFS_WORKDIR/data"#;
+    cluster.login.write("job", job);
+    let files = format!("--files {}", cluster.origin.put("data", "still here\n"));
+    cluster.with(&files, "sbatch -o job.out -w n0 : -w n1 ../job").ok();
+    cluster.assert_released();
+    assert_eq!(cluster.sh("cat job.out").ok(), "n1\nstill here");
+}
+
+/// Debian has no `nss_slurm`, so this gives each process the view of the users that it would have under that.
+#[test]
+fn a_user_whose_name_only_the_tasks_know_is_served_and_released() {
+    let Some(cluster) = Cluster::start() else { return };
+    let files = format!("--files {} --visibility application", cluster.origin.put("data", "made\n"));
+    cluster.login.write("job", "#!/bin/sh\nid -un; srun -n 2 sh -c 'cd $SIDEFS_WORKDIR; cat data >> result'");
+    let id = cluster.with(&files, "sbatch --parsable --hold -w n0 -n 2 -o job.out ../job").ok();
+
+    // The nodes share this thread's mounts, and Slurm's daemons have their own.
+    let forget = "mount --bind /etc/slurm/passwd /etc/passwd";
+    cluster.wrap_hook("epilog", &format!("PATH=/usr/bin:/bin exec unshare --mount sh -c \"{forget}; exec $hook\""));
+    cluster.login.sh(&format!("grep -v ^{}: /etc/passwd > slurm/passwd; {forget}; scontrol release {id}", USER.0)).ok();
+    cluster.assert_released();
+    let results = cluster.login.sh("cat home-*/job.out home-*/sidefs-*/n0/result; ls -d home-*/sidefs-* | wc -l").ok();
+    assert_eq!(results, format!("{}\nmade\nmade\n1", USER.0));
 }
 
 #[test]

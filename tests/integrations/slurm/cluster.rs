@@ -18,12 +18,14 @@ StateSaveLocation=/run/slurm
 SlurmdSpoolDir=/run/slurm/%n
 SlurmdPidFile=/run/slurm/%n.pid
 ProctrackType=proctrack/linuxproc
+# All ids, and so all working directories, have the same length.
+FirstJobId=100
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 # A requeued job waits this long.
 AuthInfo=cred_expire=10
 KillWait=2
@@ -46,6 +48,12 @@ impl Cluster {
     /// It is off at first, since its trial tasks would show among the containers and resources that tests count.
     pub fn enable_health_check(&self) {
         self.login.write("slurm/health-check", example(OPERATIONS, "HealthCheckProgram"));
+    }
+
+    /// Has Slurm run `command`, in which `$hook` is the hook of this name, in place of that hook.
+    pub fn wrap_hook(&self, name: &str, command: &str) {
+        self.login.sh(&format!("install {REPOSITORY}/integrations/slurm/{name} slurm/real-{name}")).ok();
+        self.login.write(&format!("slurm/{name}"), format!("#!/bin/sh\nhook=/etc/slurm/real-{name}\n{command}\n"));
     }
 
     pub fn start() -> Option<Self> {
@@ -108,7 +116,7 @@ impl Cluster {
     /// Waits for the last epilog, after which no node may be drained.
     #[track_caller]
     pub fn settle(&self) {
-        eventually("the queue is empty", || self.sh("squeue --noheader").ok().is_empty());
+        eventually("the queue is empty", || self.login.sh("squeue --noheader").ok().is_empty());
         eventually("both nodes are idle", || self.node_states() == "idle idle");
     }
 
