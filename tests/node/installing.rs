@@ -123,6 +123,39 @@ fn a_mount_that_fails_or_is_faked_leaves_nothing() {
 }
 
 #[test]
+fn ordinary_mount_options_are_accepted_unless_a_node_would_break_their_promise() {
+    let Some(machine) = Machine::with_helpers() else { return };
+    for options in ["noatime,nodiratime,lazytime,async,nouser", "relatime,nosuid,nodev,allow_other,default_permissions"]
+    {
+        let script = format!(
+            "echo \"side /run/sidefs sidefs cache_dir=$PWD/cache,{options},X-mount.mkdir 0 0\" > /etc/fstab
+            mount -a; timeout 20 sidefs run -- echo served; umount /run/sidefs"
+        );
+        assert_eq!(machine.sh(&script).ok(), "served");
+    }
+    for option in ["ro", "noexec", "sync"] {
+        machine.sh(&format!("mount -t sidefs -o {option} none /run/sidefs")).exits(1).says(&[&format!("`{option}`")]);
+    }
+    machine.assert_nothing_is_left();
+}
+
+#[test]
+fn systemd_orders_the_node_before_slurmd() {
+    if !needs(&["systemd-analyze", "/usr/sbin/slurmd"]) {
+        return;
+    }
+    let Some(machine) = Machine::with_helpers() else { return };
+    // At this level it prints each unit as it has loaded it.
+    let script = format!(
+        "cp {REPOSITORY}/mount-helpers/systemd/system/sidefs.service /etc/systemd/system
+        SYSTEMD_LOG_LEVEL=debug systemd-analyze verify --man=no sidefs.service slurmd.service"
+    );
+    let units = machine.sh(&script).run().stdout;
+    let (_, slurmd) = units.split_once("-> Unit slurmd.service:").expect("systemd should show the unit");
+    assert!(slurmd.contains("After: sidefs.service"), "{slurmd}");
+}
+
+#[test]
 fn what_a_dead_node_left_is_unmounted_or_repaired() {
     let Some(machine) = Machine::with_helpers() else { return };
     for how in [Signal::KILL, Signal::TERM] {
