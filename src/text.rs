@@ -11,9 +11,14 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// Reads a file that a person wrote, in whichever Unicode encoding their editor saved it.
 pub fn read_file(path: &Path) -> Result<String> {
+    read_encoded_file(path, |_| encoding_rs::UTF_8)
+}
+
+/// As [`read_file`], for a format that names its encoding. A byte order mark wins over that.
+pub fn read_encoded_file(path: &Path, named: impl FnOnce(&[u8]) -> &'static encoding_rs::Encoding) -> Result<String> {
     let mut bytes = Vec::new();
     fs_err::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let (text, encoding, malformed) = named(&bytes).decode(&bytes);
     let result = if bytes.len() as u64 > MAX_FILE_BYTES {
         Err(Fault::other(format!("it is larger than the limit of {}", size(MAX_FILE_BYTES))))
     } else if malformed || text.contains('\0') {

@@ -47,7 +47,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Hadoop's properties: the site files in `HADOOP_CONF_DIR` as they are now, and over them the job's own.
+    /// Hadoop's properties: the site files as they are now, and over them the job's own.
     pub fn hadoop(&self) -> Result<BTreeMap<String, String>> {
         let mut all = Properties::from_site_files()?.source_settings();
         all.extend(self.properties.clone());

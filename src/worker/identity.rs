@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::resource::hadoop::{FORWARDED_PREFIX, Properties};
+
 const VARIABLES: [&str; 19] = [
     "HADOOP_CONF_DIR",
     "HADOOP_HOME",
@@ -27,7 +29,7 @@ const VARIABLES: [&str; 19] = [
     "no_proxy",
     "NO_PROXY",
 ];
-const PATH_VARIABLES: [&str; 10] = [
+pub(super) const PATH_VARIABLES: [&str; 10] = [
     "AWS_CA_BUNDLE",
     "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
     "NETRC",
@@ -103,7 +105,8 @@ impl From<Identity> for Access {
 }
 
 fn is_passed_on(name: &str) -> bool {
-    VARIABLES.contains(&name) || name.starts_with("AWS_") && !name.contains(['=', '\0'])
+    let has_known_prefix = name.starts_with("AWS_") || name.starts_with(FORWARDED_PREFIX);
+    VARIABLES.contains(&name) || has_known_prefix && !name.contains(['=', '\0'])
 }
 
 /// This process's variables that bear on reading a source, with paths made absolute.
@@ -113,5 +116,7 @@ pub fn credential_environment() -> BTreeMap<String, String> {
         let value = if PATH_VARIABLES.contains(&&*name) { std::path::absolute(value).ok()?.into() } else { value };
         Some((name, value.into_string().ok()?))
     };
-    std::env::vars_os().filter_map(variable).collect()
+    // Site files that cannot be read are reported by a source that needs them.
+    let forwarded = Properties::from_site_files().unwrap_or_default().forwarded_variables();
+    std::env::vars_os().filter_map(variable).chain(forwarded).collect()
 }

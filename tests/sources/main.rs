@@ -4,6 +4,7 @@
 mod conformance;
 mod hadoop_cluster;
 mod hadoop_secure_tests;
+mod hadoop_site_files;
 mod hadoop_tests;
 mod http_tests;
 mod output;

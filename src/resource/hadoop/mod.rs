@@ -1,7 +1,9 @@
 //! Hadoop's cache properties, from `job.xml` and `-D`.
 
-use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
+mod xml;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::{Declaration, Kind, Limits, Uri, Visibility};
@@ -13,7 +15,10 @@ const OLD_PREFIXES: [(&str, &str); 2] =
 const MISSPELLINGS: [&str; 2] = ["mapred.cache.file", "mapred.cache.archive"];
 /// What Hadoop unpacks from a job jar unless told otherwise.
 const JOB_JAR_PATTERN: &str = "(?:classes/|lib/).*";
-const MAX_INCLUDES: usize = 32;
+/// Where packaged distributions keep the site files. Their `hadoop` script knows that, so their users set no variable.
+const USUAL_DIRECTORY: &str = "/etc/hadoop/conf";
+/// A variable that the site files refer to reaches a worker under this prefix, where it can mean nothing else.
+pub const FORWARDED_PREFIX: &str = "SIDEFS_HADOOP_ENV_";
 const MAX_SUBSTITUTIONS: usize = 1000;
 const MAX_VALUE_BYTES: usize = 16 << 20;
 
@@ -21,27 +26,32 @@ const MAX_VALUE_BYTES: usize = 16 << 20;
 #[derive(Default)]
 pub struct Properties {
     values: HashMap<String, Vec<String>>,
+    /// The names whose values no later file may change.
+    finals: HashSet<String>,
     pub warnings: Vec<String>,
 }
 
 impl Properties {
-    /// `core-site.xml` and `hdfs-site.xml`, from `HADOOP_CONF_DIR` or else under `HADOOP_HOME`.
+    /// `core-site.xml` and `hdfs-site.xml`, from `HADOOP_CONF_DIR`, or else under `HADOOP_HOME`, or else the usual ones.
     pub fn from_site_files() -> Result<Self> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(std::path::PathBuf::from);
-        let directory = variable("HADOOP_CONF_DIR").or_else(|| Some(variable("HADOOP_HOME")?.join("etc/hadoop")));
         let mut properties = Self::default();
-        let files =
-            directory.iter().flat_map(|directory| ["core-site.xml", "hdfs-site.xml"].map(|name| directory.join(name)));
-        for path in files.filter(|path| path.try_exists().unwrap_or(true)) {
-            properties.add_file(&path)?;
+        for path in site_files() {
+            properties.add(xml::Contents::read(&path)?);
         }
         Ok(properties)
+    }
+
+    /// This process's variables that the values refer to, under the names by which a worker finds them.
+    pub fn forwarded_variables(&self) -> BTreeMap<String, String> {
+        let references = self.values.values().flatten().flat_map(|value| value.split("${env.").skip(1));
+        let names = references.filter_map(|rest| Some(split_variable(rest.split(['}', '$']).next()?).0));
+        names.filter_map(|name| Some((format!("{FORWARDED_PREFIX}{name}"), std::env::var(name).ok()?))).collect()
     }
 
     pub fn from_pairs(pairs: &BTreeMap<String, String>) -> Self {
         Self {
             values: pairs.iter().map(|(name, value)| (name.clone(), vec![value.clone()])).collect(),
-            warnings: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -54,51 +64,28 @@ impl Properties {
     }
 
     pub fn add_file(&mut self, path: &Path) -> Result<()> {
-        let mut budget = MAX_INCLUDES;
-        self.include(path, &mut budget)
-    }
-
-    fn include(&mut self, path: &Path, budget: &mut usize) -> Result<()> {
-        *budget = budget
-            .checked_sub(1)
-            .ok_or_else(|| Fault::other(format!("more than {MAX_INCLUDES} files are included")))?;
-        self.add_xml(&text::read_file(path)?, path, budget)
-            .during(|| format!("Invalid Hadoop configuration `{}`", path.display()))
-    }
-
-    fn add_xml(&mut self, xml: &str, path: &Path, budget: &mut usize) -> Result<()> {
-        let options = roxmltree::ParsingOptions { allow_dtd: true, ..Default::default() };
-        let document = roxmltree::Document::parse_with_options(xml.trim_start(), options).map_err(Fault::other)?;
-        if !["configuration", "property"].contains(&document.root_element().tag_name().name()) {
-            return Err(Fault::other("its root element is not `<configuration>`"));
+        let contents = xml::Contents::read(path)?;
+        if !contents.has_usual_root {
+            return Err(Fault::other("its root element is not `<configuration>`"))
+                .during(|| format!("Invalid Hadoop configuration `{}`", path.display()));
         }
-        let mut seen = std::collections::HashSet::new();
-        let mut pending = vec![document.root_element()];
-        while let Some(property) = pending.pop() {
-            let href = property.attribute("href").filter(|_| property.has_tag_name("include"));
-            let included = href.map(|href| path.with_file_name(href.trim_start_matches("file://")));
-            if let Some(included) = included.filter(|file| file.exists() || property.first_element_child().is_none()) {
-                self.include(&included, budget)?;
-                continue;
-            } else if !property.has_tag_name("property") {
-                // Also the fallback of an include whose file is absent.
-                pending.extend(property.children().rev());
-                continue;
-            }
-            let field = |tag: &str| {
-                let element = property.children().find(|child| child.has_tag_name(tag));
-                let words = element.map(|element| element.children().filter(|node| node.is_text()));
-                let text = words.map(|words| words.filter_map(|node| node.text()).collect::<String>());
-                text.or_else(|| property.attribute(tag).map(str::to_owned))
-            };
-            let name = field("name").ok_or_else(|| Fault::other("a `<property>` has no `<name>`"))?;
-            let (name, value) = (self.current_name(name.trim()), field("value").unwrap_or_default());
-            // Hadoop writes some properties under both of their names; that is one value, not a repeat.
-            if seen.insert((name.clone(), value.clone())) {
-                self.values.entry(name).or_default().push(value);
-            }
-        }
+        self.add(contents);
         Ok(())
+    }
+
+    fn add(&mut self, contents: xml::Contents) {
+        let mut accepted = Vec::new();
+        for xml::Property { name, value, is_final } in contents.properties {
+            let name = self.current_name(&name);
+            accepted.extend(value.filter(|_| !self.finals.contains(&name)).map(|value| (name.clone(), value)));
+            self.finals.extend(is_final.then_some(name));
+        }
+        // Hadoop writes some properties under both of their names; that is one value, not a repeat. The last one stays.
+        let mut seen = HashSet::new();
+        let distinct: Vec<_> = accepted.iter().rev().filter(|pair| seen.insert(*pair)).collect();
+        for (name, value) in distinct.into_iter().rev().cloned() {
+            self.values.entry(name).or_default().push(value);
+        }
     }
 
     pub fn add_definition(&mut self, definition: &str) -> Result<()> {
@@ -124,15 +111,16 @@ impl Properties {
         }
     }
 
-    /// Replaces `${name}` by another property or `${env.NAME}` by a variable; anything else stays as written.
+    /// Replaces `${name}` by another property or `${env.NAME}` by a variable, innermost first. Anything else stays
+    /// as written.
     fn expand(&self, value: &str) -> Result<String> {
         let mut value = value.trim().to_owned();
         for _ in 0..MAX_SUBSTITUTIONS {
             let known = value.match_indices("${").find_map(|(start, _)| {
-                let (name, _) = value[start + 2..].split_once('}')?;
+                let name = reference_at(&value, start)?;
                 let replacement = match (name.strip_prefix("env."), self.values.get(name)) {
                     (_, Some(values)) => values.last()?.trim().to_owned(),
-                    (Some(variable), _) => std::env::var(variable).ok()?,
+                    (Some(reference), _) => variable_value(reference)?,
                     _ => (name == "user.name").then(user_name)?,
                 };
                 Some((start..start + name.len() + 3, replacement))
@@ -282,6 +270,39 @@ impl Properties {
     pub fn user_classpath_first(&self) -> Result<bool> {
         let name = "mapreduce.job.user.classpath.first";
         self.last(name)?.map_or(Ok(false), |value| parse_value(name, &value))
+    }
+}
+
+/// What is between the braces of the `${` at `start`, unless it holds another reference or a space.
+fn reference_at(value: &str, start: usize) -> Option<&str> {
+    let rest = &value[start + 2..];
+    let (name, after) = rest.split_at(rest.find(['}', '$', ' '])?);
+    after.starts_with('}').then_some(name)
+}
+
+/// Splits `NAME`, `NAME-default` or `NAME:-default` after the name.
+fn split_variable(reference: &str) -> (&str, &str) {
+    let name = reference.split_once('-').map_or(reference, |(name, _)| name.strip_suffix(':').unwrap_or(name));
+    reference.split_at(name.len())
+}
+
+/// As in a shell, `-` gives the default for a variable that is unset, and `:-` also for one that is empty.
+fn variable_value(reference: &str) -> Option<String> {
+    let (name, rest) = split_variable(reference);
+    let value = std::env::var(format!("{FORWARDED_PREFIX}{name}")).or_else(|_| std::env::var(name)).ok();
+    let default = rest.split_once('-').map(|(_, default)| default.to_owned());
+    value.filter(|value| !value.is_empty() || !rest.starts_with(':')).or(default)
+}
+
+/// The site files that apply to this process.
+fn site_files() -> Vec<PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let in_home = || Some(variable("HADOOP_HOME")?.join("etc/hadoop")).filter(|it| it.try_exists().unwrap_or(true));
+    let files_in = |directory: &Path| ["core-site.xml", "hdfs-site.xml"].map(|name| directory.join(name)).into_iter();
+    match variable("HADOOP_CONF_DIR").or_else(in_home) {
+        Some(chosen) => files_in(&chosen).filter(|file| file.try_exists().unwrap_or(true)).collect(),
+        // Nobody asked for these, so a user who may not read them can still use S3.
+        None => files_in(Path::new(USUAL_DIRECTORY)).filter(|file| std::fs::File::open(file).is_ok()).collect(),
     }
 }
 
