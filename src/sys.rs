@@ -77,6 +77,14 @@ pub fn fork(child: impl FnOnce() -> i32) -> io::Result<rustix::process::Pid> {
     }
 }
 
+/// Changes this process's variables. Call it only while the process has one thread.
+pub fn set_variables(variables: Vec<(&str, std::ffi::OsString)>) {
+    for (name, value) in variables {
+        // SAFETY: there is no other thread that could be reading the environment.
+        unsafe { std::env::set_var(name, value) };
+    }
+}
+
 /// Takes over a backing id that a predecessor registered on the same connection.
 pub fn adopt_backing(reply: &fuser::ReplyOpen, id: u32) -> fuser::BackingId {
     // SAFETY: ids come from the ledger, which drops each before it is closed and lives as long as the connection.

@@ -52,7 +52,7 @@ impl Workers {
 
     /// Starts a job. If it has to wait for a worker or for memory, it does so in [`Call::next`].
     pub fn start(&self, slot: &Slot, access: &Access, job: Job, mut files: Vec<File>) -> Result<Call> {
-        let profile = Profile::of(&job, &access.identity, slot.is_nested);
+        let profile = Profile::of(&job, &access.identity, slot.is_nested).under(access.root.as_ref())?;
         let staging = match &mut files[..] {
             _ if !profile.is_staged() => None,
             [] => None,

@@ -21,6 +21,7 @@ use super::protocol::{FromWorker, HEARTBEAT, Hello, ToWorker};
 use super::role::{Profile, Role, lower_priority};
 use super::staging::Staging;
 use super::vetting::Expected;
+use super::view::View;
 use super::{Call, Event, Identity, Slot};
 use crate::config::Config;
 use crate::error::{Fault, Result};
@@ -101,8 +102,8 @@ impl Worker {
             listener.link.reap(child);
             drop(memory);
         })?;
-        let hello = hello(profile, config);
-        std::thread::Builder::new().name("worker-out".into()).spawn(move || link.send_all(&hello, queue))?;
+        let (hello, view) = (hello(profile, config), profile.view.clone());
+        std::thread::Builder::new().name("worker-out".into()).spawn(move || link.send_all(&hello, view, queue))?;
         Ok(worker)
     }
 
@@ -169,8 +170,8 @@ impl Link {
         self.calls.lock().life == Life::Exited
     }
 
-    fn send_all(&self, hello: &Hello, queue: mpsc::Receiver<Outgoing>) {
-        let _ = wire::send(&self.socket, hello, &[]);
+    fn send_all(&self, hello: &Hello, view: Option<View>, queue: mpsc::Receiver<Outgoing>) {
+        let _ = wire::send(&self.socket, hello, view.as_ref().map(|view| view.root.as_fd()).as_slice());
         for (message, descriptors, _slot) in queue {
             let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
             if wire::send(&self.socket, &message, &descriptors).is_err() {

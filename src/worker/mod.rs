@@ -12,6 +12,7 @@
 //!
 //! In the worker, `process` is the main loop, `jobs` does the work, and `meter` keeps its memory within what is charged.
 //! `writes` keeps a disk that hangs from stopping the other jobs.
+//! `view` leads it to the credential files of a requester who has other mounts.
 
 mod budget;
 mod call;
@@ -30,6 +31,7 @@ mod shares;
 mod staging;
 mod transfer;
 mod vetting;
+mod view;
 mod warm;
 mod writes;
 

@@ -13,10 +13,10 @@ use super::meter::{Allowance, Meter};
 use super::protocol::{FromWorker, HEARTBEAT, Hello, ToWorker};
 use super::role::lower_priority;
 use super::writes::Writes;
-use super::{Event, Job, Question, jobs};
+use super::{Event, Job, Question, jobs, view};
 use crate::error::{Cause, During, Fault, Result};
 use crate::source::{Settings, Sources};
-use crate::{users, wire};
+use crate::{sys, users, wire};
 
 /// Far more than one user's share of jobs can take, since one worker reads all public sources.
 const MAX_BLOCKING_THREADS: usize = 8192;
@@ -81,9 +81,12 @@ pub fn cancelled() -> Fault {
 pub fn serve() -> Result<()> {
     nix::sys::signal::SigSet::empty().thread_set_mask().map_err(Fault::other)?;
     let link = wire::parent_link()?;
-    let (hello, _): (Hello, _) = wire::receive(&link)?;
+    let (hello, requesters_root): (Hello, _) = wire::receive(&link)?;
     let meter = Meter::new()?;
     let dropped = drop_privileges(&hello).during(|| format!("cannot act as user {}", hello.uid));
+    if let (Ok(()), Some(root)) = (&dropped, requesters_root.first()) {
+        sys::set_variables(view::variables(root, hello.uid));
+    }
     let Hello { role, uid, properties, anonymous, policy, timeout, paced, max_threads, is_staged, .. } = hello;
     let (user, retry_for) = (users::name_of(uid), std::time::Duration::ZERO);
     let sources = Sources::new(Settings { properties, policy, user, anonymous, timeout, retry_for });

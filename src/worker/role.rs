@@ -1,11 +1,13 @@
 //! Which worker a job goes to, and how that kind of worker is set up.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::budget::{CLIENT_BYTES, Purpose, STAGED_BYTES, WORKER_BYTES};
+use super::view::View;
 use super::{Identity, Job};
 
 /// How far workers give way to the server's threads, which answer cached reads. At 5, a worker still gets a quarter of
@@ -39,6 +41,8 @@ pub enum Role {
 pub(super) struct Profile {
     pub role: Role,
     pub identity: Arc<Identity>,
+    /// Where the identity's credential files are, if not under the node's root directory.
+    pub view: Option<View>,
 }
 
 impl Profile {
@@ -62,7 +66,13 @@ impl Profile {
             Role::Cache | Role::Mount => Arc::new(identity.without_settings()),
             Role::Public | Role::Source | Role::Nested => identity.clone(),
         };
-        Self { role, identity }
+        Self { role, identity, view: None }
+    }
+
+    /// For a requester with this root directory, which matters only to a worker that has their settings.
+    pub fn under(self, root: Option<&Arc<OwnedFd>>) -> std::io::Result<Self> {
+        let root = root.filter(|_| matches!(self.role, Role::Source | Role::Nested));
+        Ok(Self { view: root.map(View::of).transpose()?, ..self })
     }
 
     /// Whether the worker must be kept from cache files. The node's owner can open those anyway.

@@ -36,6 +36,23 @@ fn a_kerberos_ticket_is_used_once_it_is_there() {
 }
 
 #[test]
+fn a_ticket_or_token_in_a_jobs_own_tmp_is_found() {
+    if !needs_root() {
+        return;
+    }
+    on_both("own-mounts", |via, node, url, content| {
+        node.write("expected", content);
+        for (kind, variable) in [("kinit", "KRB5CCNAME=FILE:"), ("issue-token", "HADOOP_TOKEN_FILE_LOCATION=")] {
+            via.credentials(kind, &node.path(kind));
+            let job = format!(
+                "mount -t tmpfs tmpfs tmp; mv {kind} tmp; {variable}$PWD/tmp/{kind} sidefs run --files {url}#f -- cmp f $PWD/expected"
+            );
+            node.sh(&format!("mkdir -p tmp; unshare -m sh -ec '{job}'; sidefs cache clean")).ok();
+        }
+    });
+}
+
+#[test]
 fn a_dead_token_is_refused_and_its_successor_is_picked_up() {
     on_both("token", |via, node, url, content| {
         let tokens = node.path("tokens");
