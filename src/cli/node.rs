@@ -30,7 +30,20 @@ pub fn configured(mount: Option<&OsStr>) -> Result<Option<PathBuf>> {
 pub fn client(mount: Option<&OsStr>) -> Result<Client> {
     match configured(mount)? {
         Some(directory) => Ok(Client::new(directory, None)),
-        None => Ok(Client::new(personal::directory()?, Some(personal::start))),
+        None => Ok(Client::new(personal::directory()?, Some(start_personal))),
+    }
+}
+
+pub fn start_personal(directory: &Path) -> Result<()> {
+    let settings = personal::settings(directory)?;
+    warn_of_inherited_cache(&settings);
+    node::launch(&settings)
+}
+
+fn warn_of_inherited_cache(settings: &Settings) {
+    if let Some(cache) = personal::inherited_cache(settings) {
+        terminal::warning(&format!("The cache `{}` is not on a local disk", cache.display()));
+        terminal::note("hint: Delete it once `sidefs container list` shows nothing you need, and a local one is made");
     }
 }
 
@@ -39,6 +52,7 @@ pub fn mount(arguments: MountArguments) -> Result<()> {
     let default_cache_dir = || if system { Ok(SYSTEM_CACHE.into()) } else { personal::default_cache_dir() };
     let (config, target_size) = (arguments.config.as_deref(), arguments.target_size.map(|size| size.0));
     let settings = Settings::new(&arguments.directory, config, &arguments.cache_dirs, target_size, default_cache_dir)?;
+    warn_of_inherited_cache(&settings);
     if arguments.foreground {
         return node::supervisor::run(settings, false, tell_systemd_ready);
     }

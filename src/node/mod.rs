@@ -9,6 +9,7 @@
 
 mod launch;
 mod link;
+mod local_disk;
 mod mounts;
 pub mod personal;
 pub mod reload;

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use etcetera::BaseStrategy;
 
-use super::{Settings, launch};
-use crate::error::{During, Fault, Result};
+use super::Settings;
+use super::local_disk::{self, Medium};
+use crate::error::{During, Result};
 use crate::text;
 
 const JOB_VARIABLES: [&str; 5] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID", "CONTAINER_ID"];
@@ -16,17 +17,35 @@ fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-/// The cache directory of a user's own node. Each host has one, since home directories are often shared.
+/// Each host has its own, since home directories are often shared.
+fn cache_in_home() -> Option<PathBuf> {
+    let base = etcetera::choose_base_strategy().ok()?;
+    Some(base.cache_dir().join("sidefs").join(rustix::system::uname().nodename().to_string_lossy().as_ref()))
+}
+
+/// The cache directory of a user's own node: in the home directory if that is local, and else on a local disk.
 pub fn default_cache_dir() -> Result<PathBuf> {
     if let Some(directory) = variable("SIDEFS_CACHE_DIR") {
         return Ok(std::path::absolute(directory)?);
     }
-    let base = etcetera::choose_base_strategy()
-        .map_err(|_| Fault::other("This user has no home directory").hint("Set `SIDEFS_CACHE_DIR`"))?;
-    Ok(base.cache_dir().join("sidefs").join(rustix::system::uname().nodename().to_string_lossy().as_ref()))
+    // 0.1.0 used the home directory wherever it was, and what it left there may be a task's only output.
+    let is_fit = |cache: &PathBuf| Medium::of(cache).is_some_and(|it| it != Medium::Elsewhere || has_been_used(cache));
+    cache_in_home().filter(is_fit).map_or_else(|| Ok(local_disk::directory()?.join("cache")), Ok)
 }
 
-fn settings(directory: &Path) -> Result<Settings> {
+/// Whether a node has had a resource or a log there. One that could not even lock the directory leaves neither.
+fn has_been_used(cache: &Path) -> bool {
+    ["v1/serials", "v1/node.log"].iter().any(|name| cache.join(name).exists())
+}
+
+/// The cache among these that is used only because an earlier version left it in a shared home directory.
+pub fn inherited_cache(settings: &Settings) -> Option<PathBuf> {
+    cache_in_home()
+        .filter(|cache| settings.config.cache_dirs.contains(cache) && Medium::of(cache) == Some(Medium::Elsewhere))
+}
+
+/// The settings of the node that is started on demand at `directory`.
+pub fn settings(directory: &Path) -> Result<Settings> {
     let (config, cache_dirs) = (variable("SIDEFS_CONFIG"), Vec::from_iter(variable("SIDEFS_CACHE_DIR")));
     Ok(Settings {
         personal: true,
@@ -47,25 +66,15 @@ fn scope() -> impl serde::Serialize {
 
 /// Where this user's node for this cache is, or will be.
 pub fn directory() -> Result<PathBuf> {
-    let uid = rustix::process::geteuid().as_raw();
-    let parent = PathBuf::from(format!("/tmp/sidefs-{uid}"));
-    let mut builder = DirBuilder::new();
-    builder.recursive(true).mode(0o700).create(&parent).during(|| format!("Cannot make `{}`", parent.display()))?;
-    let found = fs_err::symlink_metadata(&parent)?;
-    if !found.is_dir() || found.uid() != uid || found.mode() & 0o022 != 0 {
-        return Err(Fault::other(format!("`{}` is not a directory that only this user controls", parent.display()))
-            .hint("Remove it, or start a node elsewhere with `sidefs mount` and set `SIDEFS_MOUNT`"));
-    }
+    let parent = local_disk::own_directory_in(Path::new("/tmp"))?;
     // By inode and birth, so that a cache which was deleted and made again gets a new node.
     let cache = settings(&parent)?.config.cache_dirs.swap_remove(0);
-    builder
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
         .create(&cache)
         .during(|| format!("Cannot make the cache directory `{}`", cache.display()))
         .map_err(|fault| fault.hint("Set `SIDEFS_CACHE_DIR`"))?;
     let found = fs_err::metadata(&cache)?;
     Ok(parent.join(&text::fingerprint(&(found.dev(), found.ino(), found.created().ok(), scope()))?[..12]))
-}
-
-pub fn start(directory: &Path) -> Result<()> {
-    launch(&settings(directory)?)
 }

@@ -123,3 +123,90 @@ fn output_left_by_a_job_whose_node_is_gone_is_listed_by_the_next() {
         sidefs container remove killed --output o; cat o/out";
     assert_eq!(Sandbox::new().sh(&with_personal_node(script)).ok(), "result");
 }
+
+/// A machine with a `/var/tmp` of its own, where Alice's home is on FUSE. Like NFS, that is no local disk.
+struct ClusterMachine(Node);
+
+impl ClusterMachine {
+    fn new() -> Option<Self> {
+        if !needs_root() || !needs(&["fusermount3"]) {
+            return None;
+        }
+        private_mounts_with_fuse();
+        let node = Node::start();
+        node.sh("mkdir -m 1777 var-tmp; mount --bind var-tmp /var/tmp").ok();
+        node.sh_as(User::ALICE, "sidefs container create home").ok();
+        Some(Self(node))
+    }
+
+    fn sh(&self, script: &str) -> std::process::Command {
+        let mut command = self.0.sh_as(User::ALICE, &with_personal_node(script));
+        command.env_remove("SIDEFS_MOUNT").env("HOME", self.0.path("mnt/containers/home"));
+        command
+    }
+}
+
+const PRINT_CACHE: &str = "sidefs status --json | grep -A 1 '\"cache_dirs\"' | grep -o '/[^\"]*'";
+
+#[test]
+fn a_personal_cache_is_on_a_local_disk_when_the_home_directory_is_not_or_is_closed() {
+    let Some(machine) = ClusterMachine::new() else { return };
+    let own = format!("/var/tmp/sidefs-{}", User::ALICE.ids().0);
+    let script = format!("sidefs run -- true; {PRINT_CACHE}; stat -c %a {own}; ls -A ~");
+    assert_eq!(machine.sh(&script).ok(), format!("{own}/cache\n700"));
+    // YARN gives every container this home.
+    assert_eq!(machine.sh(PRINT_CACHE).env("HOME", "/home/").ok(), format!("{own}/cache"));
+}
+
+#[test]
+fn a_name_that_another_user_has_taken_neither_stops_a_personal_node_nor_gets_its_files() {
+    let Some(machine) = ClusterMachine::new() else { return };
+    let (origin, usual) = (Origin::start(), format!("/var/tmp/sidefs-{}", User::ALICE.ids().0));
+    let script = format!("sidefs run --files {} -- cat f; {PRINT_CACHE}", origin.put("f", "12345"));
+    let as_bob = |script: &str| machine.0.sh_as(User::BOB, script).ok();
+    as_bob(&format!("mkdir -m 777 {usual} {usual}.0; ln -s {usual} {usual}.00"));
+    let first = machine.sh(&script).ok();
+    assert!(first.starts_with(&format!("12345{usual}.")), "{first}");
+    as_bob(&format!("rmdir {usual} {usual}.0"));
+    assert_eq!((machine.sh(&script).ok(), origin.bytes_sent()), (first, 5));
+}
+
+#[test]
+fn a_cache_that_is_in_a_shared_home_already_is_used_until_it_is_deleted() {
+    let Some(machine) = ClusterMachine::new() else { return };
+    let (origin, old) = (Origin::start(), "~/.cache/sidefs/$(uname -n)");
+    let files = format!("--files {}", origin.put("f", "12345"));
+    let earlier = format!("export SIDEFS_CACHE_DIR={old}; cd $(sidefs container create c {files}); cp f out; cd");
+    machine.sh(&earlier).ok();
+    let later = format!("sidefs container remove c --output o; cat o/out; sidefs run {files} -- cat f");
+    assert_eq!(machine.sh(&later).exits(0).says(&["not on a local disk", "hint:"]).stdout, "1234512345");
+    assert_eq!(origin.bytes_sent(), 5);
+    assert!(machine.sh(&format!("rm -r {old}; {PRINT_CACHE}")).ok().starts_with("/var/tmp/"));
+}
+
+#[test]
+fn credential_files_are_found_among_the_requesters_own_mounts() {
+    if !needs_root() {
+        return;
+    }
+    let (node, origin) = (Node::start(), Origin::start());
+    origin.intercept(|request| {
+        // user:secret
+        let known = request.headers.get("authorization").is_some_and(|value| value == "Basic dXNlcjpzZWNyZXQ=");
+        (!known).then_some(Trouble::Status(401))
+    });
+    node.write("private/.netrc", "machine 127.0.0.1 login user password the-nodes");
+    let (uid, gid) = User::ALICE.ids();
+    let job = |variable: &str, password: &str, name: &str| {
+        node.sh(&format!(
+            "unshare -m sh -ec 'mount -t tmpfs tmpfs private
+            echo machine 127.0.0.1 login user password {password} > private/.netrc
+            {variable} setpriv --reuid {uid} --regid {gid} --clear-groups sidefs run --files {} -- cat {name}'",
+            origin.put(name, name)
+        ))
+    };
+    assert_eq!(job("NETRC=private/.netrc", "secret", "named").ok(), "named");
+    assert_eq!(job("HOME=$PWD/private", "secret", "usual").ok(), "usual");
+    // The same variables in another job lead to that job's file.
+    job("HOME=$PWD/private", "wrong", "refused").fails(&["401"]);
+}

@@ -101,9 +101,9 @@ fn try_personal_node() -> Result<Vec<Finding>> {
     let place = directory.clone();
     let is_ours = within_timeout(move || Client::connect(&place).is_err()) == Some(true);
     if is_ours {
-        personal::start(&directory)?;
+        node::start_personal(&directory)?;
     }
-    let findings = examine(Client::new(directory.clone(), Some(personal::start)));
+    let findings = examine(Client::new(directory.clone(), Some(node::start_personal)));
     if is_ours {
         // It refuses if a task has come meanwhile, and then leaves when it is idle.
         within_timeout(move || node::stop(&directory, Unmount::IfIdle));

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::cluster::{Cluster, JOB_USER, QUICK_JVM};
+use super::cluster::{Cluster, JOB_USER, NODE_MANAGER, QUICK_JVM};
 use super::on_cluster;
 use crate::support::{Run, private_mounts_with_fuse};
 
@@ -194,18 +194,15 @@ fn the_wrappers_need_no_administrator() {
         cluster.kill_node_manager();
         let with_fuse = || {
             private_mounts_with_fuse();
+            cluster.node.sh("mkdir -m 1777 var-tmp; mount --bind var-tmp /var/tmp").ok();
             cluster.start_node_manager();
         };
         std::thread::scope(|scope| scope.spawn(with_fuse).join().unwrap());
         let program = cluster.upload(&cluster.node.path("bin/sidefs"), "/data/sidefs");
         let config = cluster.put("/data/sidefs.toml", "idle_exit = '1s'");
-        let cache = cluster.node_manager_path("own-cache");
-        let variables = |option: &str| {
-            let cache = cache.display();
-            format!(
-                "{option}SIDEFS_CACHE_DIR={cache} {option}SIDEFS_CONFIG=sidefs.toml {option}HADOOP_USER_NAME={JOB_USER}"
-            )
-        };
+        // A container cannot write to the home directory that YARN gives it.
+        let cache = cluster.node.path(&format!("var-tmp/sidefs-{}/cache", NODE_MANAGER.ids().0));
+        let variables = |option: &str| format!("{option}SIDEFS_CONFIG=sidefs.toml {option}HADOOP_USER_NAME={JOB_USER}");
         let its_node_leaves = || {
             let mut unlocked = cluster.sh(&format!("flock -n {}/v1/lock true", cache.display()));
             cluster.wait_until("the task's node leaves", || unlocked.run().code == 0);
