@@ -15,7 +15,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use self::cluster::Cluster;
-use crate::support::{needs_root, skip};
+use crate::support::{Run, Sandbox, needs, needs_root, skip};
 
 /// False, after saying so, if the test must be skipped.
 fn is_wanted() -> bool {
@@ -43,4 +43,17 @@ fn on_cluster(test: impl FnOnce(&Cluster)) {
     let _inside = cluster.enter();
     cluster.reset();
     test(&cluster);
+}
+
+#[test]
+fn the_listener_builds_for_java_8_without_a_warning() {
+    let Some(class_path) = hadoop_cluster::class_path().filter(|_| needs(&["javac", "jar", "od"])) else { return };
+    // A class's eighth byte is its version, which is 52 for Java 8.
+    let script = format!(
+        "'{}/integrations/yarn/build-jar' listener.jar '{}' 2>&1; jar --extract --file listener.jar
+        for class in sidefs/yarn/*.class; do od -An -tu1 -j7 -N1 $class; done | sort -u",
+        env!("CARGO_MANIFEST_DIR"),
+        class_path.trim()
+    );
+    assert_eq!(Sandbox::new().sh(&script).ok().trim(), "52");
 }

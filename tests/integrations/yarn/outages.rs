@@ -71,3 +71,21 @@ fn containers_keep_their_resources_through_a_restart_of_the_node_manager() {
         cluster.wait_until("the application's resource is deleted", || cluster.node.resources().len() == 1);
     });
 }
+
+#[test]
+fn a_listener_that_cannot_start_leaves_the_node_manager_working() {
+    on_cluster(|cluster| {
+        let restart_with = |interval: &str| {
+            cluster.kill_node_manager();
+            let edit = format!("sed -i -E 's|(check-interval</name><value>)[^<]*|\\1{interval}|' conf/yarn-site.xml");
+            cluster.node.sh(&edit).ok();
+            cluster.start_node_manager();
+        };
+        cluster.wait_for_log("The sidefs listener cannot start", || restart_with("often"));
+        let file = Resource::file("f", &cluster.put("/unstarted/f", "text"));
+        let output = Task::new(cluster, "cat f; readlink f", &[file]).run(&cluster.master.submit(JOB_USER));
+        cluster.master.finish_all();
+        restart_with("1s");
+        assert!(output.starts_with("text/") && output.contains("/local/filecache/"), "{output}");
+    });
+}

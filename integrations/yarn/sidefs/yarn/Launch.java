@@ -1,10 +1,10 @@
 package sidefs.yarn;
 
-import static java.nio.charset.StandardCharsets.UTF_8;
-
+import java.io.UnsupportedEncodingException;
 import java.net.URLEncoder;
 import java.util.ArrayList;
 import java.util.Collection;
+import java.util.Collections;
 import java.util.List;
 import java.util.stream.Collectors;
 import org.apache.hadoop.yarn.api.records.ContainerId;
@@ -41,8 +41,8 @@ final class Launch {
       ContainerLaunchContext launch, Container container, List<String> sidefs, Collection<String> entries) {
     ContainerId id = container.getContainerId();
     List<String> words = new ArrayList<>(sidefs);
-    words.addAll(List.of("yarn", "launch", "--id=" + id, "--app=" + id.getApplicationAttemptId().getApplicationId(),
-        "--job-user=" + encode(container.getUser())));
+    Collections.addAll(words, "yarn", "launch", "--id=" + id,
+        "--app=" + id.getApplicationAttemptId().getApplicationId(), "--job-user=" + encode(container.getUser()));
     String settings = System.getenv("HADOOP_CONF_DIR");
     if (settings != null) {
       words.add("--hadoop-conf=" + settings);
@@ -64,7 +64,11 @@ final class Launch {
   }
 
   private static String encode(String text) {
-    return URLEncoder.encode(text, UTF_8);
+    try {
+      return URLEncoder.encode(text, "UTF-8");
+    } catch (UnsupportedEncodingException error) {
+      throw new IllegalStateException("Every JVM has UTF-8", error);
+    }
   }
 
   private static String quote(String word) {

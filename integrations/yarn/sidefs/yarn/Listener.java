@@ -3,6 +3,7 @@ package sidefs.yarn;
 import java.io.IOException;
 import java.io.Serializable;
 import java.util.ArrayList;
+import java.util.Collections;
 import java.util.List;
 import java.util.Map;
 import org.apache.hadoop.yarn.api.records.ContainerLaunchContext;
@@ -19,7 +20,8 @@ import org.slf4j.LoggerFactory;
 /**
  * Takes resources out of a container's request just before YARN reads it, and has sidefs serve them instead.
  *
- * <p>The callbacks run on the NodeManager's event thread, so they never wait for sidefs and let no exception out.
+ * <p>The callbacks run on the NodeManager's event thread, so they never wait for sidefs. Whatever they threw would
+ * end the NodeManager, so they catch everything, also the errors of a Hadoop that lacks a class or a method.
  */
 public final class Listener implements ContainerStateTransitionListener {
   private static final Logger LOG = LoggerFactory.getLogger(Listener.class);
@@ -28,25 +30,34 @@ public final class Listener implements ContainerStateTransitionListener {
 
   private Context context;
   private Selection selection;
+  /** Null if the listener could not start, and then it does nothing. */
   private Node node;
 
   @Override
   public void init(Context context) {
     this.context = context;
-    selection = new Selection(context.getConf());
-    node = new Node(context);
-    node.watch();
+    try {
+      selection = new Selection(context.getConf());
+      Node started = new Node(context);
+      started.watch();
+      node = started;
+    } catch (Throwable error) {
+      LOG.error("The sidefs listener cannot start, so YARN localizes everything", error);
+    }
   }
 
   @Override
   public void preTransition(ContainerImpl container, ContainerState state, ContainerEvent event) {
+    if (node == null) {
+      return;
+    }
     try {
       if (state == ContainerState.NEW && event.getType() == ContainerEventType.INIT_CONTAINER) {
         start(container);
       } else if (state == ContainerState.RUNNING && event instanceof ContainerReInitEvent) {
         upgrade(container, ((ContainerReInitEvent) event).getReInitLaunchContext());
       }
-    } catch (IOException | RuntimeException | LinkageError error) {
+    } catch (Throwable error) {
       LOG.warn("Leaving the resources of {} to YARN", container.getContainerId(), error);
     }
   }
@@ -62,9 +73,10 @@ public final class Listener implements ContainerStateTransitionListener {
         ? !container.getResourceMappings().getAssignedResources(MARK).isEmpty()
         : node.isReady();
     ContainerLaunchContext launch = container.getLaunchContext();
-    Map<String, String> entries = served ? selection.entries(launch) : Map.of();
+    Map<String, String> entries = served ? selection.entries(launch) : Collections.emptyMap();
     if (!entries.isEmpty()) {
-      context.getNMStateStore().storeAssignedResources(container, MARK, new ArrayList<Serializable>(List.of(MARK)));
+      List<Serializable> mark = new ArrayList<>(Collections.singleton(MARK));
+      context.getNMStateStore().storeAssignedResources(container, MARK, mark);
       node.finishLater(container.getContainerId().getApplicationAttemptId().getApplicationId());
       Launch.wrap(launch, container, node.command(), entries.values());
       launch.getLocalResources().keySet().removeAll(entries.keySet());

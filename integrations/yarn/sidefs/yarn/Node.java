@@ -4,9 +4,11 @@ import static java.nio.charset.StandardCharsets.UTF_8;
 import static java.util.concurrent.TimeUnit.MILLISECONDS;
 import static java.util.concurrent.TimeUnit.SECONDS;
 
+import java.io.DataInputStream;
 import java.io.IOException;
-import java.io.InputStream;
 import java.util.ArrayList;
+import java.util.Arrays;
+import java.util.Collections;
 import java.util.List;
 import java.util.Optional;
 import java.util.Set;
@@ -36,9 +38,12 @@ final class Node {
   Node(Context context) {
     Configuration conf = context.getConf();
     this.context = context;
-    command = List.of(conf.getTrimmed("sidefs.yarn.program", "/usr/bin/sidefs"),
+    command = Arrays.asList(conf.getTrimmed("sidefs.yarn.program", "/usr/bin/sidefs"),
         "--mount=" + conf.getTrimmed("sidefs.yarn.mount", "/run/sidefs"));
     intervalMillis = conf.getTimeDuration("sidefs.yarn.check-interval", 2000, MILLISECONDS);
+    if (intervalMillis <= 0) {
+      throw new IllegalArgumentException("sidefs.yarn.check-interval must be at least 1ms");
+    }
   }
 
   /** The first check is made at once, so that the first containers are served too. */
@@ -61,9 +66,19 @@ final class Node {
     unfinished.add(application);
   }
 
+  /** An exception would end the checks for good, and leave the last answer standing. */
   private void check() {
+    try {
+      checkOnce();
+    } catch (Throwable error) {
+      ready = false;
+      LOG.warn("Cannot check sidefs, so YARN localizes", error);
+    }
+  }
+
+  private void checkOnce() {
     Optional<String> failure = run("yarn", "ready");
-    ready = failure.isEmpty();
+    ready = !failure.isPresent();
     String report = failure.map(why -> "sidefs is down, so YARN localizes: " + why).orElse("sidefs is ready");
     if (!report.equals(lastReport)) {
       lastReport = report;
@@ -76,7 +91,7 @@ final class Node {
         Optional<String> refusal = run("app", "finish", application.toString());
         refusal.ifPresent(why -> LOG.warn("Cannot finish {} in sidefs: {}", application, why));
         // If the node has just gone down, try again when it is back.
-        ready = refusal.isEmpty() || run("yarn", "ready").isEmpty();
+        ready = !refusal.isPresent() || !run("yarn", "ready").isPresent();
         if (ready) {
           unfinished.remove(application);
         }
@@ -93,16 +108,16 @@ final class Node {
   /** Returns why it failed, if it did. */
   private Optional<String> run(String... arguments) {
     List<String> words = new ArrayList<>(command);
-    words.addAll(List.of(arguments));
+    Collections.addAll(words, arguments);
     try {
       Process process = new ProcessBuilder(words).redirectErrorStream(true).start();
-      try (InputStream output = process.getInputStream()) {
+      try (DataInputStream output = new DataInputStream(process.getInputStream())) {
         if (!process.waitFor(PATIENCE_SECONDS, SECONDS)) {
           return Optional.of("no answer within " + PATIENCE_SECONDS + " s");
         }
-        return process.exitValue() == 0
-            ? Optional.empty()
-            : Optional.of(new String(output.readNBytes(output.available()), UTF_8).strip());
+        byte[] said = new byte[output.available()];
+        output.readFully(said);
+        return process.exitValue() == 0 ? Optional.empty() : Optional.of(new String(said, UTF_8).trim());
       } finally {
         process.destroyForcibly();
       }

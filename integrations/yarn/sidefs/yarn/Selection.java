@@ -1,6 +1,7 @@
 package sidefs.yarn;
 
 import java.net.URISyntaxException;
+import java.util.Arrays;
 import java.util.List;
 import java.util.Map;
 import java.util.TreeMap;
@@ -27,8 +28,9 @@ final class Selection {
   private final boolean sandboxed;
 
   Selection(Configuration conf) {
-    sources = List.of(conf.getTrimmedStrings("sidefs.yarn.sources", "hdfs://", "webhdfs://", "swebhdfs://", "file:/"));
-    excluded = List.of(conf.getTrimmedStrings("sidefs.yarn.excluded-sources"));
+    sources =
+        Arrays.asList(conf.getTrimmedStrings("sidefs.yarn.sources", "hdfs://", "webhdfs://", "swebhdfs://", "file:/"));
+    excluded = Arrays.asList(conf.getTrimmedStrings("sidefs.yarn.excluded-sources"));
     defaultRuntime = conf.getTrimmed("yarn.nodemanager.runtime.linux.type", "");
     sandboxed = !conf.getTrimmed("yarn.nodemanager.runtime.linux.sandbox-mode", "disabled").equals("disabled");
   }
