@@ -1,11 +1,14 @@
 //! What needs `unsafe` or has no safe wrapper, in one place.
 #![allow(unsafe_code)]
 
+pub mod tap;
+
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::atomic::AtomicU64;
 
 /// Reaches the very file behind a descriptor, for the calls that take only paths.
 pub fn by_descriptor(file: impl std::os::fd::AsFd) -> String {
@@ -98,6 +101,28 @@ pub fn redirect(target: BorrowedFd<'_>, source: BorrowedFd<'_>) -> io::Result<()
         return Err(io::Error::last_os_error());
     }
     Ok(())
+}
+
+/// Maps the first `words` words of a file for the rest of this process's life. Touching one beyond its end is fatal.
+pub fn map_shared(file: &std::fs::File, words: usize) -> io::Result<&'static [AtomicU64]> {
+    use rustix::mm::{MapFlags, ProtFlags, mmap};
+    let (bytes, rights) = (words * size_of::<AtomicU64>(), ProtFlags::READ | ProtFlags::WRITE);
+    // SAFETY: the mapping is new, aligned to a page and never undone, and atomics may be changed by others.
+    unsafe {
+        let start = mmap(std::ptr::null_mut(), bytes, rights, MapFlags::SHARED, file, 0)?;
+        Ok(std::slice::from_raw_parts(start.cast(), words))
+    }
+}
+
+/// Reads one message, with its start in `shared` and whatever does not fit there in `rest`.
+pub fn read_shared(source: &OwnedFd, shared: &[AtomicU64], rest: &mut [u8]) -> rustix::io::Result<usize> {
+    let places = [
+        libc::iovec { iov_base: shared.as_ptr().cast_mut().cast(), iov_len: size_of_val(shared) },
+        libc::iovec { iov_base: rest.as_mut_ptr().cast(), iov_len: rest.len() },
+    ];
+    // SAFETY: both places are borrowed for the call, and atomics may be written through a shared reference.
+    let read = unsafe { libc::readv(source.as_raw_fd(), places.as_ptr(), 2) };
+    usize::try_from(read).map_err(|_| rustix::io::Errno::from_raw_os_error(nix::errno::Errno::last_raw()))
 }
 
 /// The command of the sidefs ioctl `number`, which reads `N` bytes.

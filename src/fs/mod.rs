@@ -1,6 +1,7 @@
 //! The three FUSE file systems under a node's directory. They translate; the layers below decide.
 
 mod attributes;
+mod in_flight;
 mod layout;
 mod listings;
 mod opens;

@@ -32,8 +32,6 @@ use crate::error::Fault;
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// Namespaces come and go without the kernel being told.
 const NAMESPACE_LIFETIME: Duration = Duration::from_secs(5);
-/// The kernel sets this bit in the id of a request that it gave to an earlier server.
-const RESENT: u64 = 1 << 63;
 /// The least that one entry takes in a reply to `readdir`, and to `readdirplus`.
 const ENTRY_BYTES: usize = 32;
 const ENTRY_PLUS_BYTES: usize = 160;
@@ -88,7 +86,7 @@ impl Resources {
         reply: impl FnOnce(Result<T, Errno>) + Send + 'static,
     ) {
         let (outcomes, area, thread) = (self.outcomes.clone(), self.view.area, call.reader.thread);
-        let is_refused = self.options.refuse_resent && request.request_id().0 & RESENT != 0;
+        let is_refused = self.options.refuse_resent && request.request_id().0 & session::RESENT != 0;
         let work = async move {
             let refusal = || Fault::other("the server kept crashing while it served this").hint("See the node's log");
             let result = if is_refused { Err(refusal().into()) } else { work.await };

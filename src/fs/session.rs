@@ -11,6 +11,7 @@ use fuser::{Filesystem, InitFlags, KernelConfig, MountOption, Notifier, Request,
 use serde::{Deserialize, Serialize};
 
 use super::Area;
+use super::in_flight::InFlight;
 use crate::sys;
 
 const MAX_WRITE: u32 = 1 << 20;
@@ -19,6 +20,8 @@ const MAX_BACKGROUND: u16 = 16384;
 /// Most requests for resources take microseconds, and must not wait behind bulk work. The kernel allows no less.
 const TIME_SLICE: Duration = Duration::from_micros(100);
 const INIT_OPCODE: u32 = 26;
+/// This bit is set in the id of a request that was given to an earlier server.
+pub(super) const RESENT: u64 = 1 << 63;
 
 /// The kernel's `FUSE_INIT` request, which it sends only once, when the connection is made.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -125,11 +128,14 @@ pub fn mount(area: Area, directory: &Path, shared: bool) -> io::Result<Connectio
 ///
 /// fuser insists on a handshake, so it gets the kernel's `FUSE_INIT` again from a socket, which is then swapped for the
 /// real device.
+///
+/// Where the kernel cannot resend, `in_flight` is the file in which each server keeps its requests for the next.
 pub fn serve(
     filesystem: impl Filesystem,
     area: Area,
     shared: bool,
-    device: &OwnedFd,
+    device: OwnedFd,
+    in_flight: Option<OwnedFd>,
     kernel_init: KernelInit,
     ended: impl FnOnce(io::Result<()>) + Send + 'static,
 ) -> io::Result<Notifier> {
@@ -139,7 +145,11 @@ pub fn serve(
     let session = Session::from_fd(filesystem, theirs.into(), config.acl, config)?;
     sys::redirect(session.as_fd(), device.as_fd())?;
     let notifier = session.notifier();
-    if kernel_init.has_resend() {
+    if let Some(file) = in_flight {
+        // The tap goes by the descriptor's number, which a notifier that is never dropped keeps from being reused.
+        std::mem::forget(notifier.clone());
+        sys::tap::install(session.as_fd(), InFlight::load(device, file.into())?)?;
+    } else if kernel_init.has_resend() {
         // The kernel queues again the requests that a predecessor read and never answered.
         notifier.resend()?;
     }

@@ -16,6 +16,9 @@ use crate::wire;
 
 /// The version of the messages in this file and of the ledger of opens. A reload is refused if it differs.
 pub const LINK_VERSION: u32 = 1;
+/// The same with [`Handover::keeps_requests`], and the layout of those files. A binary that knows only the first would
+/// leave its predecessor's requests unanswered.
+pub const KEEPING_LINK_VERSION: u32 = 2;
 
 /// The binary and the settings that a server is started with.
 #[derive(Clone, Serialize, Deserialize)]
@@ -44,6 +47,10 @@ pub struct Handover {
     /// The supervisor knows [`Notice::DropPages`]. One that started before an upgrade may not.
     #[serde(default)]
     pub drops_pages: bool,
+    /// The kernel cannot resend. Two more descriptors come last: the files that hold the requests in flight on `files/`
+    /// and on `archives/`.
+    #[serde(default)]
+    pub keeps_requests: bool,
 }
 
 /// A message from the server. The supervisor answers each with `()`.

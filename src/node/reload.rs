@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
-use super::link::{LINK_VERSION, Notice, ServerSpec, SupervisorLink};
+use super::link::{KEEPING_LINK_VERSION, LINK_VERSION, Notice, ServerSpec, SupervisorLink};
 use super::{Settings, server};
 use crate::cache::{self, Disk};
 use crate::config::Config;
@@ -21,6 +21,7 @@ const VETTING_TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) fn hand_over(
     supervisor: &SupervisorLink,
     current: &ServerSpec,
+    keeps_requests: bool,
     binary: Option<PathBuf>,
     client: &UnixStream,
 ) -> Result<Infallible> {
@@ -30,8 +31,8 @@ pub(super) fn hand_over(
     link.set_read_timeout(Some(VETTING_TIMEOUT))?;
     let candidate = sys::other_program(binary.as_fd(), "vet", theirs).stderr(Stdio::null()).spawn();
     let mut candidate = candidate.during(|| format!("cannot run `{}`", path.display()))?;
-    let answer =
-        wire::send(&link, &(LINK_VERSION, &current.settings), &[]).and_then(|()| wire::receive::<Result<_>>(&link));
+    let version = if keeps_requests { KEEPING_LINK_VERSION } else { LINK_VERSION };
+    let answer = wire::send(&link, &(version, &current.settings), &[]).and_then(|()| wire::receive::<Result<_>>(&link));
     let _ = (candidate.kill(), candidate.wait());
     let (settings, _) = answer
         .map_err(|_| Fault::other(format!("`{}` is not a sidefs that can take over this node", path.display())))?;
@@ -46,7 +47,7 @@ pub(super) fn hand_over(
 pub fn vet() -> Result<()> {
     let link = wire::parent_link()?;
     let ((version, settings), _): ((u32, serde_json::Value), _) = wire::receive(&link)?;
-    let answer = if version == LINK_VERSION {
+    let answer = if [LINK_VERSION, KEEPING_LINK_VERSION].contains(&version) {
         serde_json::from_value(settings).map_err(Fault::other).and_then(reread)
     } else {
         Err(Fault::other("the new binary cannot work with this node's supervisor")

@@ -103,9 +103,10 @@ pub fn serve() -> Result<()> {
 }
 
 fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<SupervisorLink>) -> Result<Arc<Service>> {
-    let Handover { spec, kernel_init, successor, refuse_resent, drops_pages } = handover;
+    let Handover { spec, kernel_init, successor, refuse_resent, drops_pages, keeps_requests } = handover;
     let settings: Settings = serde_json::from_value(spec.settings.clone()).map_err(Fault::other)?;
     start_logging(&settings.config);
+    let [archive_requests, file_requests] = [(); 2].map(|()| descriptors.pop_if(|_| keeps_requests));
     let locks = descriptors.split_off(descriptors.len().min(5));
     let [listener, files, archives, ledger, lifeline] =
         <[OwnedFd; 5]>::try_from(descriptors).map_err(|_| Fault::other("the supervisor sent too few descriptors"))?;
@@ -137,10 +138,7 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
     let (link, restored) = (supervisor.clone(), cache.clone());
     let reload = move |binary, client: &UnixStream| {
         restored.disks.iter().for_each(|disk| restored.restore_records(disk));
-        let Err(fault) = match kernel_init.has_resend() {
-            true => reload::hand_over(&link, &spec, binary, client),
-            false => Err(Fault::other("it needs Linux 6.9 or later").hint("Unmount the node, and mount it again")),
-        };
+        let Err(fault) = reload::hand_over(&link, &spec, keeps_requests, binary, client);
         fault.during("Cannot reload")
     };
     let service = Arc::new(Service {
@@ -165,14 +163,14 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
     };
     let outcomes = Outcomes::new(cache.clone(), containers.clone(), Box::new(drop_pages));
     let options = Options { shared, passthrough: kernel_init.has_passthrough(), refuse_resent };
-    let serve = |area, device: &OwnedFd, opens| {
+    let serve = |area, device, in_flight, opens| {
         let filesystem =
             Resources::new(area, settings.directory.clone(), cache.clone(), outcomes.clone(), opens, options);
         let service = service.clone();
-        session::serve(filesystem, area, shared, device, kernel_init, move |_| (service.leave)(None))
+        session::serve(filesystem, area, shared, device, in_flight, kernel_init, move |_| (service.leave)(None))
     };
-    serve(Area::Files, &files, Some(opens))?;
-    let archives = serve(Area::Archives, &archives, None)?;
+    serve(Area::Files, files, file_requests, Some(opens))?;
+    let archives = serve(Area::Archives, archives, archive_requests, None)?;
     let (supervisor, containers) = (supervisor.clone(), Arc::downgrade(&containers));
     let _ = cache.observer.set(Box::new(KernelCaches { supervisor, archives, containers, drops_pages }));
 

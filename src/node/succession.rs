@@ -57,7 +57,8 @@ impl Supervisor {
             };
             let (spec, kernel_init, refuse_resent) =
                 (program.spec.clone(), self.files.kernel_init, policy.refuses_inherited_requests());
-            let handover = Handover { spec, kernel_init, successor, refuse_resent, drops_pages: true };
+            let keeps_requests = self.in_flight.is_some();
+            let handover = Handover { spec, kernel_init, successor, refuse_resent, drops_pages: true, keeps_requests };
             let (life, status) = self.run_server(&program, &handover, on_start, &mut waiting)?;
             let fault = life.failure.unwrap_or_else(|| Fault::other(format!("the server ended with {status}")));
             if self.stop.is_requested() {
@@ -74,8 +75,7 @@ impl Supervisor {
             }
             let death = if status.signal() == Some(libc::SIGKILL) { Death::Killed } else { Death::Crashed };
             policy.record(death, if life.started { born.elapsed() } else { Duration::ZERO });
-            // Without resending, what the dead server had read would never be answered.
-            if ready.is_some() || policy.gives_up() || !self.files.kernel_init.has_resend() {
+            if ready.is_some() || policy.gives_up() {
                 tracing::error!(error = fault.message, "giving up");
                 return Err(fault);
             }
@@ -105,7 +105,8 @@ impl Supervisor {
             self.ledger.as_fd(),
             lifeline.as_fd(),
         ];
-        let descriptors: Vec<BorrowedFd<'_>> = kept.into_iter().chain(self.locks.iter().map(AsFd::as_fd)).collect();
+        let (locks, in_flight) = (self.locks.iter().map(AsFd::as_fd), self.in_flight.iter().flatten().map(AsFd::as_fd));
+        let descriptors: Vec<BorrowedFd<'_>> = kept.into_iter().chain(locks).chain(in_flight).collect();
         let _ = (link.set_read_timeout(Some(START_TIMEOUT)), wire::send(&link, handover, &descriptors));
         let life = self.listen(&link, on_start, waiting);
         if !life.started {

@@ -37,6 +37,8 @@ pub(super) struct Supervisor {
     pub scratch: Arc<Scratch>,
     pub scratch_notifier: Notifier,
     pub ledger: OwnedFd,
+    /// Where servers keep the unanswered requests of `files` and `archives`. Absent if the kernel does that.
+    pub in_flight: Option<[OwnedFd; 2]>,
     pub stop: Arc<Stop>,
 }
 
@@ -201,9 +203,26 @@ impl Supervisor {
         let unmounted = stop.clone();
         let Connection { device, kernel_init, .. } = containers;
         let scratch_notifier =
-            session::serve(adapter, Area::Containers, shared, &device, kernel_init, move |_| unmounted.request())?;
+            session::serve(adapter, Area::Containers, shared, device, None, kernel_init, move |_| unmounted.request())?;
         scratch.connect(scratch_notifier.clone());
-        let ledger = rustix::fs::memfd_create("sidefs-opens", rustix::fs::MemfdFlags::CLOEXEC)?;
-        Ok(Self { locks, directory, settings, listener, files, archives, scratch, scratch_notifier, ledger, stop })
+        let in_memory = |name| rustix::fs::memfd_create(name, rustix::fs::MemfdFlags::CLOEXEC);
+        let ledger = in_memory("sidefs-opens")?;
+        let in_flight = match kernel_init.has_resend() {
+            true => None,
+            false => Some([in_memory("sidefs-requests")?, in_memory("sidefs-requests")?]),
+        };
+        Ok(Self {
+            locks,
+            directory,
+            settings,
+            listener,
+            files,
+            archives,
+            scratch,
+            scratch_notifier,
+            ledger,
+            in_flight,
+            stop,
+        })
     }
 }
