@@ -18,6 +18,7 @@ mod fs;
 #[cfg(test)]
 mod fuzz;
 mod interrupt;
+mod kernel;
 mod node;
 mod prefetch;
 mod procfs;

@@ -3,9 +3,20 @@
 //! Its `status` takes none of the process's locks. Its `environ`, `cmdline` and `maps` take one that a page fault
 //! holds, so reading them while the fault waits for our answer could deadlock.
 
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use crate::sys;
+use crate::tree::Directory;
+
+/// How often a process is looked at where the kernel cannot report its exit.
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Signals that do not end a process even when it has no handler for them.
 const HARMLESS: [i32; 8] = [
@@ -61,10 +72,51 @@ impl Status {
         matches!(self.words("State:").next(), Some("Z" | "X"))
     }
 
+    /// A process whose first thread has exited lives on in its others.
+    pub fn has_wholly_exited(&self) -> bool {
+        self.has_exited() && self.number("Threads:").is_none_or(|threads: u32| threads <= 1)
+    }
+
     pub fn has_fatal_signal(&self) -> bool {
         let mask = |field| self.words(field).next().and_then(|value| u64::from_str_radix(value, 16).ok()).unwrap_or(0);
         let harmless = HARMLESS.iter().fold(0, |mask, signal| mask | 1 << (signal - 1));
         (mask("SigPnd:") | mask("ShdPnd:")) & !(mask("SigBlk:") | mask("SigIgn:") | mask("SigCgt:") | harmless) != 0
+    }
+}
+
+/// The exit of a process that need not be a child. A later process with the same id is not taken for it.
+pub enum Exit {
+    Pidfd(OwnedFd),
+    /// Before Linux 5.3: its directory in `/proc`, which is empty once it has been reaped.
+    Polled(Directory),
+}
+
+impl Exit {
+    pub fn of(pid: i32) -> io::Result<Self> {
+        match pidfd_open(Pid::from_raw(pid).ok_or(Errno::SRCH)?, PidfdFlags::empty()) {
+            Err(Errno::NOSYS | Errno::PERM) => Directory::open(format!("/proc/{pid}").as_ref()).map(Self::Polled),
+            opened => Ok(Self::Pidfd(opened?)),
+        }
+    }
+
+    /// Waits for it. Returns false if the time runs out, and may do so if a signal comes first.
+    pub fn comes_within(&self, time: Duration) -> bool {
+        let directory = match self {
+            Self::Pidfd(descriptor) => return sys::readable_within(descriptor.as_fd(), time),
+            Self::Polled(directory) => directory,
+        };
+        let has_come = || match std::fs::read(directory.path("status")) {
+            Ok(bytes) => Status(String::from_utf8_lossy(&bytes).into_owned()).has_wholly_exited(),
+            Err(error) => matches!(Errno::from_io_error(&error), Some(Errno::SRCH | Errno::NOENT)),
+        };
+        let started = Instant::now();
+        while !has_come() {
+            if started.elapsed() >= time {
+                return false;
+            }
+            std::thread::sleep(EXIT_POLL_INTERVAL);
+        }
+        true
     }
 }
 

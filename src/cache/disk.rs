@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use rustix::fs::{AtFlags, CWD, StatVfs, StatxFlags};
+use rustix::fs::StatVfs;
 
 use super::background::Background;
 use super::health::Trials;
@@ -105,9 +105,7 @@ impl Disk {
 
     pub fn open(directory: &Path, config: &Config) -> Result<Self> {
         let root = directory.join(FORMAT);
-        let unique_mount_id = StatxFlags::from_bits_retain(libc::STATX_MNT_ID_UNIQUE);
-        let mount_id =
-            rustix::fs::statx(CWD, &root, AtFlags::empty(), StatxFlags::MNT_ID | unique_mount_id)?.stx_mnt_id;
+        let mount_id = crate::kernel::mount_instance(&root)?;
         let epoch = u128::from_str_radix(&text::fingerprint(&(boot_id()?, mount_id))?, 16).map_err(Fault::other)?;
         let space = rustix::fs::statvfs(&root)?;
         let floor = config.min_free.map_or(DEFAULT_FLOOR.min(space.f_blocks * space.f_frsize / 20), |floor| floor.0);

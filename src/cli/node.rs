@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::arguments::MountArguments;
 use super::terminal;
@@ -94,11 +93,11 @@ pub fn unmount(directory: &Path, drain: bool, force: bool) -> Result<()> {
 pub fn stop(directory: &Path, how: Unmount) -> Result<()> {
     let mut answer = Client::new(directory.to_owned(), None).ask_fully::<()>(&Request::Unmount(how), None)?;
     // The supervisor made the socket. Its locks keep the cache's disks busy until it has quite gone.
-    let supervisor = getsockopt(&answer.connection, PeerCredentials).ok().and_then(|peer| Pid::from_raw(peer.pid()));
-    let exit = supervisor.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    let supervisor = getsockopt(&answer.connection, PeerCredentials).ok();
+    let exit = supervisor.and_then(|peer| crate::procfs::Exit::of(peer.pid()).ok());
     let _ = answer.connection.read(&mut [0]);
     if let Some(exit) = exit {
-        crate::sys::readable_within(std::os::fd::AsFd::as_fd(&exit), std::time::Duration::from_secs(2));
+        exit.comes_within(std::time::Duration::from_secs(2));
     }
     Ok(())
 }

@@ -5,7 +5,6 @@
 
 use std::ffi::OsStr;
 use std::fs::{File, OpenOptions};
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -13,8 +12,6 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use nix::sys::signal::SigSet;
-use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::stdio::{dup2_stderr, dup2_stdout};
 
 use super::arguments::{Owner, Resources};
@@ -127,7 +124,7 @@ fn job_container(client: &Client, app: &str) -> Result<ContainerView> {
 /// kills the prolog's process group. It lives as long as the task.
 fn start_guard(client: &Client, container: &ContainerView, task: i32) -> Result<()> {
     let guard = Guard::register(client, &container.id, task)?;
-    let exit = pidfd_open(Pid::from_raw(task).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
+    let exit = crate::procfs::Exit::of(task)?;
     let watch = move || -> Result<()> {
         rustix::process::setsid()?;
         // `scancel --signal` is meant for the task.
@@ -143,7 +140,7 @@ fn start_guard(client: &Client, container: &ContainerView, task: i32) -> Result<
             terminal::note("sidefs is stopping the task, so that it cannot succeed without that read");
             kill_trees(vec![task]);
         })?;
-        while !sys::readable_within(exit.as_fd(), Duration::MAX) {}
+        while !exit.comes_within(Duration::MAX) {}
         watch.finish();
         Ok(())
     };

@@ -46,7 +46,10 @@ impl Process {
             {
                 return;
             }
-            // No pidfd could be opened, probably for lack of descriptors, so the process is polled.
+            // No pidfd could be opened, for lack of descriptors or before Linux 5.3, so the process is polled.
+            if crate::procfs::Status::of(self.pid).is_some_and(|status| status.has_wholly_exited()) {
+                return;
+            }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }

@@ -1,11 +1,11 @@
 //! Who is asking, and what they may see and do.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-use rustix::fs::{AtFlags, CWD, StatxFlags};
+use rustix::fs::{AtFlags, StatxFlags};
 
 use super::Owner;
 use crate::cache::{Requester, Resource};
@@ -51,11 +51,12 @@ impl Caller {
     /// Notes the caller's root directory if it is not ours. It needs no check, since only the user's own rights walk
     /// it.
     pub fn set_root(&mut self, root: Option<OwnedFd>) {
-        let place = |directory, path: &str| {
-            let found = rustix::fs::statx(directory, path, AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::MNT_ID);
-            found.ok().map(|found| (found.stx_mnt_id, found.stx_ino))
+        let place = |directory: BorrowedFd<'_>| {
+            let found = rustix::fs::statx(directory, "", AtFlags::EMPTY_PATH, StatxFlags::INO).ok()?;
+            Some((crate::kernel::mount_id(directory)?, found.stx_ino))
         };
-        let foreign = root.as_ref().is_some_and(|root| place(root.as_fd(), "") != place(CWD, "/"));
+        let ours = || place(crate::tree::Directory::open("/".as_ref()).ok()?.as_fd());
+        let foreign = root.as_ref().is_some_and(|root| place(root.as_fd()).is_none_or(|it| Some(it) != ours()));
         self.root = root.filter(|_| foreign).map(Arc::new);
     }
 

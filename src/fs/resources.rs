@@ -51,6 +51,7 @@ pub struct Resources {
 pub struct Options {
     pub shared: bool,
     pub passthrough: bool,
+    pub can_skip_opendir: bool,
     /// Servers keep dying, perhaps of a request that each inherits from the last.
     pub refuse_resent: bool,
 }
@@ -251,7 +252,8 @@ impl Filesystem for Resources {
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         match self.view.area {
-            Area::Archives => reply.error(Errno::ENOSYS),
+            Area::Archives if self.options.can_skip_opendir => reply.error(Errno::ENOSYS),
+            Area::Archives => reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_CACHE_DIR),
             _ => reply.opened(FileHandle(0), FopenFlags::empty()),
         }
     }

@@ -41,6 +41,11 @@ impl KernelInit {
         InitFlags::from_bits_retain(self.capabilities).contains(InitFlags::FUSE_HAS_RESEND)
     }
 
+    /// Whether ENOSYS for `opendir` means that directories need no opening. Before Linux 5.1 it reaches the caller.
+    pub fn can_skip_opendir(&self) -> bool {
+        InitFlags::from_bits_retain(self.capabilities).contains(InitFlags::FUSE_NO_OPENDIR_SUPPORT)
+    }
+
     /// Encodes it as the kernel did, as a `struct fuse_in_header` and a `struct fuse_init_in`.
     fn to_request(self) -> Vec<u8> {
         let mut words = [0u32; 26];

@@ -20,7 +20,6 @@ pub fn launch(settings: &Settings) -> Result<()> {
 /// The other side of [`launch`].
 pub fn serve_launched() -> Result<()> {
     sys::close_inherited_descriptors();
-    sys::reap_own_children();
     let link = wire::parent_link()?;
     let (settings, _) = wire::receive(&link)?;
     // Detached, it is no child of a task or a `run`, which might wait for it.

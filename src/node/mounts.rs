@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use rustix::fs::StatxAttributes;
 use rustix::mount::UnmountFlags;
 
 use crate::control::{self, Client};
@@ -107,13 +106,14 @@ pub fn read_ahead_setting(mount: &Path) -> Option<String> {
 }
 
 fn is_sidefs_mount(path: &Path) -> bool {
-    let Ok(found) = stat_without_asking(path) else { return false };
+    let device_of = |path| stat_without_asking(path).ok().map(|it| (it.stx_dev_major, it.stx_dev_minor));
+    // A plain directory inside another node's working directory has that mount's device, and so has its parent.
+    let Some((major, minor)) = device_of(path).filter(|it| Some(*it) != path.parent().and_then(device_of)) else {
+        return false;
+    };
     let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
-    let device = format!(" {}:{} ", found.stx_dev_major, found.stx_dev_minor);
-    found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)
-        && String::from_utf8_lossy(&table)
-            .lines()
-            .any(|line| line.contains(&device) && line.contains(" - fuse.sidefs "))
+    let device = format!(" {major}:{minor} ");
+    String::from_utf8_lossy(&table).lines().any(|line| line.contains(&device) && line.contains(" - fuse.sidefs "))
 }
 
 fn unmount(path: &Path) -> io::Result<()> {

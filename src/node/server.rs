@@ -162,7 +162,8 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
         }
     };
     let outcomes = Outcomes::new(cache.clone(), containers.clone(), Box::new(drop_pages));
-    let options = Options { shared, passthrough: kernel_init.has_passthrough(), refuse_resent };
+    let (passthrough, can_skip_opendir) = (kernel_init.has_passthrough(), kernel_init.can_skip_opendir());
+    let options = Options { shared, passthrough, can_skip_opendir, refuse_resent };
     let serve = |area, device, in_flight, opens| {
         let filesystem =
             Resources::new(area, settings.directory.clone(), cache.clone(), outcomes.clone(), opens, options);

@@ -7,7 +7,7 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use fuser::{INodeNo, Notifier};
-use rustix::process::{Pid, PidfdFlags};
+use rustix::process::Pid;
 
 use super::link::{Handover, Notice, ServerSpec};
 use super::restarts::{Death, RestartPolicy};
@@ -97,7 +97,7 @@ impl Supervisor {
             Ok(server) => server,
             Err(error) => return Ok((Life { failure: Some(error.into()), ..Life::default() }, ExitStatus::default())),
         };
-        self.stop.watch(rustix::process::pidfd_open(Pid::from_child(&server), PidfdFlags::empty()).ok());
+        self.stop.watch(Some(Pid::from_child(&server)));
         let kept = [
             self.listener.as_fd(),
             self.files.device.as_fd(),
@@ -112,6 +112,7 @@ impl Supervisor {
         if !life.started {
             let _ = server.kill();
         }
+        self.stop.watch(None);
         Ok((life, server.wait()?))
     }
 

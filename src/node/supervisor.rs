@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use fuser::Notifier;
 use parking_lot::Mutex;
-use rustix::process::{Resource, Rlimit, Signal};
+use rustix::process::{Pid, Resource, Rlimit, Signal};
 
 use super::mounts::NodeDirectory;
 use super::{Settings, start_logging, stop_signals};
@@ -49,8 +49,8 @@ pub(super) struct Stop(Mutex<StopState>);
 #[derive(Default)]
 struct StopState {
     requested: bool,
-    /// A pidfd of the running server.
-    server: Option<OwnedFd>,
+    /// The running server. It is taken away before it is reaped, so the id is never another process's.
+    server: Option<Pid>,
 }
 
 impl Stop {
@@ -58,8 +58,8 @@ impl Stop {
     pub fn request(&self) {
         let mut state = self.0.lock();
         state.requested = true;
-        if let Some(server) = &state.server {
-            let _ = rustix::process::pidfd_send_signal(server, Signal::TERM);
+        if let Some(server) = state.server {
+            let _ = rustix::process::kill_process(server, Signal::TERM);
         }
     }
 
@@ -68,7 +68,7 @@ impl Stop {
         self.0.lock().requested = true;
     }
 
-    pub fn watch(&self, server: Option<OwnedFd>) {
+    pub fn watch(&self, server: Option<Pid>) {
         self.0.lock().server = server;
     }
 
@@ -80,6 +80,8 @@ impl Stop {
 /// Runs a node to its end. `ready` is called once it serves. With `own_log`, it logs to a file in its cache.
 pub fn run(mut settings: Settings, own_log: bool, ready: impl FnOnce()) -> Result<()> {
     crate::sys::fix_allocator_limits();
+    crate::kernel::require_supported()?;
+    crate::sys::reap_own_children();
     stop_signals().thread_block().map_err(Fault::other)?;
     let limit = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });

@@ -1,13 +1,16 @@
 //! Having the kernel read an archive's members through the mount, many at once.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::num::NonZeroU64;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use rustix::fs::{Advice, Mode, OFlags, ResolveFlags};
+use rustix::fs::{Advice, Mode, OFlags};
 
 use crate::error::Result;
+use crate::kernel;
 use crate::resource::decode_path;
 
 /// The most that one piece of advice has the kernel read.
@@ -17,7 +20,7 @@ const MAX_LISTED: usize = 512;
 pub fn warm(root: &Path, members: &[(String, u64)]) -> Result<()> {
     let flags = OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
     let (root, mut last) = (rustix::fs::open(root, flags | OFlags::PATH, Mode::empty())?, None);
-    let open = |path: &str| rustix::fs::openat2(&root, decode_path(path), flags, Mode::empty(), ResolveFlags::BENEATH);
+    let open = |path: &str| kernel::open_in_root(&root, OsStr::from_bytes(&decode_path(path)).as_ref(), flags);
     // A listing brings many names in one trip, where each lookup takes one.
     for siblings in members.chunk_by(|left, right| directory(&left.0) == directory(&right.0)).filter(|it| it.len() > 3)
     {

@@ -1,15 +1,21 @@
-//! Working directories on Debian's Linux 6.1, under QEMU.
+//! Older kernels: Debian's Linux 6.1 under QEMU, and an imitation of 4.18.
 //!
-//! That kernel has no passthrough, and treats a FUSE file's cached pages and size differently from newer ones. One test
-//! boots it and runs this very test program inside, on the tests that [`IN_THE_GUEST`] selects. The guest has the
-//! host's `/usr`, a disk of its own and no network.
+//! Neither has passthrough or can resend a request, and 6.1 treats a FUSE file's cached pages and size differently from
+//! newer kernels. For each, one test runs this very test program again, on the tests that [`IN_THE_GUEST`] or
+//! [`IN_THE_IMITATION`] selects. The guest has the host's `/usr`, a disk of its own and no network.
 
 use std::process::Command;
 
 use crate::support::*;
 
 const KERNEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/test-servers/older-kernel");
-const IN_THE_GUEST: &str = "scratch:: older_kernel::on_any_kernel::";
+const IN_THE_GUEST: &str = "scratch:: older_kernel::on_any_kernel:: reloading::a_reload reloading::requests \
+    reloading::a_server recovery::readers recovery::no_call_fails recovery::the_cache_survives verdicts::a_verdict \
+    verdicts::a_reload archives::every_member archives::links lifecycle::unmount users::a_public_resource \
+    running::streams running::output_is_moved";
+const IMITATION: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/servers/older-kernel/imitate.c");
+const IN_THE_IMITATION: &str = "scratch:: older_kernel::on_any_kernel:: reloading:: recovery:: verdicts:: running:: \
+    lifecycle:: mounting:: users:: profiles:: archives::every_member archives::links";
 
 /// Both programs keep their paths, since the tests know the binary by its own. `fusermount3 -u` reads `mtab`.
 const MAKE_DISK: &str = r#"
@@ -28,7 +34,7 @@ const BOOT: &str = r#"
         -virtfs local,path=/usr,mount_tag=usr,security_model=none,readonly=on,multidevs=remap"#;
 
 #[test]
-fn the_working_directorys_tests_pass_on_linux_6_1() {
+fn the_core_of_the_suite_passes_on_linux_6_1() {
     if std::env::var_os("SIDEFS_TEST_ALL").is_none_or(|all| all != "1") {
         return skip("it is slow; run `scripts/install-older-kernel`, then set `SIDEFS_TEST_ALL=1`");
     }
@@ -37,13 +43,68 @@ fn the_working_directorys_tests_pass_on_linux_6_1() {
     let (tests, sidefs) = (std::env::current_exe().unwrap(), env!("CARGO_BIN_EXE_sidefs"));
     sandbox.sh(MAKE_DISK).env("TESTS", &tests).env("SIDEFS", sidefs).env("FILTERS", IN_THE_GUEST).ok();
     let Outcome { stdout: console, stderr, .. } = sandbox.sh(BOOT).env("KERNEL", KERNEL).run();
-
-    // A filter that no longer matches must not pass for a success.
-    let count = |filter| Command::new(&tests).args(["--list", filter]).ok().matches(": test").count();
-    let counts: Vec<usize> = IN_THE_GUEST.split(' ').map(count).collect();
-    assert!(!counts.contains(&0), "{counts:?} tests match `{IN_THE_GUEST}`");
-    let passed = format!("test result: ok. {} passed", counts.iter().sum::<usize>());
+    let passed = all_passed(IN_THE_GUEST);
     assert!(["6.1.", &passed, "exit status: 0"].iter().all(|words| console.contains(words)), "{console}{stderr}");
+}
+
+/// What this program prints if the tests that `filters` select all pass. A filter that no longer matches is an error.
+fn all_passed(filters: &str) -> String {
+    let list =
+        |filters: &str| Command::new(std::env::current_exe().unwrap()).arg("--list").args(filters.split(' ')).ok();
+    filters.split(' ').for_each(|filter| assert!(list(filter).contains(": test"), "no test matches `{filter}`"));
+    format!("test result: ok. {} passed", list(filters).matches(": test").count())
+}
+
+/// Builds the imitation in `sandbox`, and returns the variables that put a process and its descendants under it.
+fn imitation(sandbox: &Sandbox) -> [(String, String); 2] {
+    sandbox.sh("cc -std=c23 -Wall -Wextra -Werror -shared -fPIC -o imitate.so \"$C\"").env("C", IMITATION).ok();
+    [("LD_PRELOAD".into(), sandbox.path("imitate.so").display().to_string()), ("INSTALL_FILTER".into(), "1".into())]
+}
+
+#[test]
+fn the_core_of_the_suite_passes_with_only_what_linux_4_18_has() {
+    if std::env::var_os("SIDEFS_TEST_ALL").is_none_or(|all| all != "1") {
+        return skip("it is slow; set `SIDEFS_TEST_ALL=1`");
+    }
+    let (sandbox, mut tests) = (Sandbox::new(), Command::new(std::env::current_exe().unwrap()));
+    let report = tests.args(["--color", "never"]).args(IN_THE_IMITATION.split(' ')).envs(imitation(&sandbox)).run();
+    assert!(report.stdout.contains(&all_passed(IN_THE_IMITATION)), "{}{}", report.stdout, report.stderr);
+}
+
+#[test]
+fn doctor_says_what_a_kernel_lacks_and_only_such_a_kernel_has_its_requests_kept() {
+    if !needs_root() || !needs(&["cc"]) {
+        return;
+    }
+    let keeps_requests = |node: &Node| {
+        node.sh(&format!("ls -l /proc/{}/fd/ || true", node.server_pid())).ok().contains("sidefs-requests")
+    };
+    let mut sandbox = Sandbox::new();
+    let variables = imitation(&sandbox);
+    sandbox.environment.extend(variables);
+    let old = Node::start_in(sandbox, "");
+    let report = old.sh("sidefs doctor").ok();
+    for cost in ["No `pidfd_open`", "No `openat2`", "No `RESOLVE_CACHED`", "passthrough  Off"] {
+        assert!(report.lines().any(|line| line.starts_with("WARN") && line.contains(cost)), "{report}");
+    }
+    assert!(keeps_requests(&old));
+    // Passthrough came in the same release as resending.
+    let new = Node::start();
+    if new.status()["passthrough"] == true {
+        assert!(!keeps_requests(&new) && !new.sh("sidefs doctor").ok().contains("WARN   kernel"));
+    }
+}
+
+#[test]
+fn a_kernel_below_the_floor_is_refused_by_name() {
+    if !needs(&["setarch"]) {
+        return;
+    }
+    let (sandbox, refusal) = (Sandbox::new(), "needs Linux 4.18 or later, and this is 2.6.");
+    sandbox.sh("setarch --uname-2.6 sidefs mount mnt --cache-dir cache").fails(&[refusal]);
+    assert!(!sandbox.path("mnt").exists());
+    let report = sandbox.sh("setarch --uname-2.6 sidefs doctor --mount mnt").exits(1).stdout;
+    assert!(report.starts_with("ERROR  kernel") && report.contains(refusal), "{report}");
 }
 
 /// What tasks rely on and kernels do differently. These run on the host as well.

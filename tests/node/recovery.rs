@@ -1,8 +1,8 @@
 //! Restarts, crashes and cache files that change behind the node's back.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use rustix::process::Signal;
 
@@ -74,6 +74,40 @@ fn readers_do_not_notice_kills_of_the_server_or_its_workers() {
     assert_eq!(fs::read(workdir.join("small")).unwrap(), b"small");
     assert_eq!(std::io::read_to_string(held).unwrap(), "small");
     assert_eq!(node.cache_files(".json").len(), 4);
+}
+
+#[test]
+fn no_call_fails_when_the_server_is_killed_in_a_stream_of_requests() {
+    let (node, origin, content) = (Node::start(), Origin::start(), random_bytes(100_000, 8));
+    // A file that is never whole is not passed through, so each of these calls reaches the server.
+    let url = origin.put("f", [&content[..], &vec![0; 32 << 20]].concat());
+    let (path, done) = (node.create(&format!("--fetch demand --files {url}")).join("f"), AtomicBool::new(false));
+    let rounds = [const { AtomicUsize::new(0) }; 4];
+    std::thread::scope(|scope| {
+        let (path, content, done) = (&path, &content, &done);
+        let readers = rounds.each_ref().map(|rounds| {
+            scope.spawn(move || {
+                let mut bytes = vec![0; content.len()];
+                while !done.load(SeqCst) {
+                    let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(path).unwrap();
+                    file.read_exact_at(&mut bytes, 0).unwrap();
+                    assert!(bytes == *content);
+                    rustix::fs::fstatfs(&file).unwrap();
+                    rounds.fetch_add(1, SeqCst);
+                }
+            })
+        });
+        for _ in 0..20 {
+            let server = node.server_pid();
+            rounds.iter().for_each(|it| it.store(0, SeqCst));
+            eventually("every reader goes on", || {
+                readers.iter().zip(&rounds).all(|(reader, rounds)| reader.is_finished() || rounds.load(SeqCst) > 1)
+            });
+            signal(server, Signal::KILL);
+            eventually("another server runs", || node.server_pid() != server);
+        }
+        done.store(true, SeqCst);
+    });
 }
 
 #[test]

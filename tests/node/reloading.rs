@@ -1,8 +1,10 @@
 //! Promise 9: reloads, crashes and power loss.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::FileExt;
+use std::sync::{Arc, Mutex};
 
 use rustix::process::Signal;
 
@@ -36,6 +38,44 @@ fn a_reload_takes_the_new_binary_and_config_under_open_files_and_a_fetch_in_flig
     );
     // Only what was on the wire is sent twice: a slice or two for each lane.
     assert!(origin.bytes_sent() < (12 + 4) << 20, "{}", origin.bytes_sent());
+}
+
+#[test]
+fn requests_that_the_server_had_read_are_answered_after_kills_and_reloads() {
+    if !needs(&["zip"]) {
+        return;
+    }
+    let (node, origin) = (Node::with_config("timeout = '1h'\nretry_for = '1h'"), Origin::start());
+    let content = random_bytes(2 << 20, 4);
+    node.write("d/data", &content);
+    node.sh(&format!("tar czf {0}/t.tgz d; zip -r {0}/z.zip d", origin.path("").display())).ok();
+    let file = origin.put("data", &content);
+    let options = format!("--fetch demand --files {file} --archives {},{}", origin.url("t.tgz"), origin.url("z.zip"));
+    let mut task = Task::start(&node, None, &options);
+    let asked = Arc::new(Mutex::new(HashSet::new()));
+    let noted = asked.clone();
+    origin.intercept(move |request| {
+        request.is_get.then(|| noted.lock().unwrap().insert(request.target.clone())).map(|_| Trouble::Stall)
+    });
+    // A read, a lookup and a listing. Each is the only reason to fetch its source.
+    let script = format!(
+        "cmp data {0} & a=$!; cmp t.tgz/d/data {0} & b=$!; test \"$(ls z.zip/)\" = d && wait $a && wait $b",
+        origin.path("data").display()
+    );
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| task.does(&script));
+        for end in ["kill -9 $SERVER", "sidefs reload", "kill -9 $SERVER", "kill -ABRT $SERVER"] {
+            eventually("the server has all three requests", || asked.lock().unwrap().len() == 3);
+            let server = node.server_pid();
+            asked.lock().unwrap().clear();
+            node.sh(end).env("SERVER", server.to_string()).ok();
+            eventually("another server runs", || node.server_pid() != server);
+        }
+        origin.intercept(|_| None);
+        node.sh("sidefs reload").ok();
+        assert!(reader.join().unwrap());
+    });
+    task.succeeds_silently();
 }
 
 #[test]

@@ -80,6 +80,8 @@ impl Sandbox {
             .env("HOME", self.directory.path())
             .env("TZ", "UTC")
             .env("LANG", "C.UTF-8");
+        // This is how an older kernel is imitated.
+        command.envs(std::env::var_os("LD_PRELOAD").map(|library| ("LD_PRELOAD", library)));
         command.envs(self.environment.iter().cloned()).current_dir(self.directory.path());
         if let Some((uid, gid)) = self.owner.map(User::ids) {
             command.uid(uid).gid(gid);

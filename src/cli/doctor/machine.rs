@@ -1,21 +1,21 @@
 //! What a node needs of the machine.
 //!
-//! These are only ever warnings: whether a node can serve is decided by trying it.
+//! But for a kernel that is too old, these are only warnings: whether a node can serve is decided by trying it.
 
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 
-use super::{Finding, Level};
+use rustix::fs::ResolveFlags;
 
-/// The first Linux with FUSE passthrough, and with resending of requests.
-const FULL_KERNEL: (u32, u32) = (6, 9);
+use super::{Finding, Level};
+use crate::kernel;
+use crate::procfs::Exit;
 
 /// Checks the machine. With `personal`, it also checks that this user can mount.
 pub fn check(personal: bool) -> Vec<Finding> {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let is_root = rustix::process::geteuid().is_root();
-    let mut findings = vec![Finding::fine("kernel", format!("Linux {release}")), resend(&release)];
+    let mut findings = kernel();
     if personal || is_root {
         findings.push(device());
     }
@@ -25,21 +25,29 @@ pub fn check(personal: bool) -> Vec<Finding> {
     findings
 }
 
-fn resend(release: &str) -> Finding {
-    let mut numbers = release.split(|character: char| !character.is_ascii_digit()).map(str::parse::<u32>);
-    match (numbers.next(), numbers.next()) {
-        (Some(Ok(major)), Some(Ok(minor))) if (major, minor) >= FULL_KERNEL => {
-            Finding::fine("resend", "On: tasks carry on through a crash or reload of the server")
-        }
-        _ => {
-            let message = "Off, going by the kernel's version: a crash of the server ends the node";
-            Finding::problem(Level::Warning, "resend", message, newer_kernel())
-        }
+/// The kernel's version, and what its age costs. Passthrough is left to the node, which knows whether it has it.
+fn kernel() -> Vec<Finding> {
+    if let Err(fault) = kernel::require_supported() {
+        return vec![Finding::problem(Level::Error, "kernel", fault.message, fault.hint.unwrap_or_default())];
     }
-}
-
-pub fn newer_kernel() -> String {
-    format!("Use Linux {}.{} or later", FULL_KERNEL.0, FULL_KERNEL.1)
+    // Only a mount can ask what FUSE has, so the first two go by the version.
+    let costs = [
+        (kernel::is_before((4, 20)), "4.20", "Unless its vendor has updated FUSE, no listing or symlink is cached"),
+        (kernel::is_before((5, 1)), "5.1", "Unless its vendor has updated FUSE, opening a directory calls the server"),
+        (
+            matches!(Exit::of(1), Ok(Exit::Polled(_))),
+            "5.3",
+            "No `pidfd_open`: a killed `run` is noticed up to 1 s late",
+        ),
+        (!kernel::can_resolve(ResolveFlags::empty()), "5.6", "No `openat2`: paths are followed one name at a time"),
+        (!kernel::can_resolve(ResolveFlags::CACHED), "5.12", "No `RESOLVE_CACHED`: each read changes threads"),
+    ];
+    let costs = costs.into_iter().filter(|(applies, ..)| *applies).map(|(_, version, cost)| {
+        Finding::problem(Level::Warning, "kernel", cost, format!("This only costs time. Linux {version} has it"))
+    });
+    let version = Finding::fine("kernel", format!("Linux {}", kernel::release()));
+    let resend = Finding::fine("resend", "On: tasks carry on through a crash or reload of the server");
+    [version].into_iter().chain(costs).chain([resend]).collect()
 }
 
 fn device() -> Finding {

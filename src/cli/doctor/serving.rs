@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use super::{Finding, Level, TIMEOUT, machine, output_within};
+use super::{Finding, Level, TIMEOUT, output_within};
 use crate::control::Status;
 use crate::error::{Fault, Result};
 use crate::fs::Area;
@@ -97,7 +97,7 @@ fn passthrough(status: &Status) -> Finding {
     if status.passthrough {
         return Finding::fine("passthrough", "On: the kernel reads whole files straight from the cache's disk");
     }
-    let hint = format!("{}, built with `CONFIG_FUSE_PASSTHROUGH`, and mount the node as root", machine::newer_kernel());
+    let hint = "Use Linux 6.9 or later, built with `CONFIG_FUSE_PASSTHROUGH`, and mount the node as root";
     Finding::problem(Level::Warning, "passthrough", "Off: first reads go through the server", hint)
 }
 

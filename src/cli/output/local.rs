@@ -235,11 +235,9 @@ fn file_type(item: &Item) -> FileType {
     FileType::from_raw_mode(item.mode)
 }
 
-/// Identifies a directory's mount, since a rename works only within one. Where the kernel does not number mounts, the
-/// device tells most of them apart.
-fn mount_of(directory: &Directory) -> io::Result<(u32, u32, u64)> {
-    let found = rustix::fs::statx(directory, "", rustix::fs::AtFlags::EMPTY_PATH, rustix::fs::StatxFlags::MNT_ID)?;
-    Ok((found.stx_dev_major, found.stx_dev_minor, found.stx_mnt_id))
+/// Identifies a directory's mount, since a rename works only within one. The device tells Btrfs's subvolumes apart.
+fn mount_of(directory: &Directory) -> io::Result<(u64, Option<u64>)> {
+    Ok((directory.identity()?.0, crate::kernel::mount_id(directory)))
 }
 
 /// Whether a name was created. It is no error that the name was taken.

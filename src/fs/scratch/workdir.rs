@@ -16,7 +16,7 @@ use std::time::SystemTime;
 
 use fuser::{FileAttr, FileHandle, INodeNo, Owner, SetAttr, TimeOrNow};
 use parking_lot::{Mutex, RwLock};
-use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Timespec, Timestamps, Uid};
+use rustix::fs::{AtFlags, CWD, Gid, RenameFlags, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
 
 use super::calls::Calls;
@@ -403,8 +403,7 @@ pub fn describe(inode: INodeNo, metadata: &Metadata, usage: &Usage) -> io::Resul
 }
 
 fn follow(start: impl AsFd, path: &Path) -> io::Result<File> {
-    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    Ok(rustix::fs::openat2(start, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?.into())
+    Ok(crate::kernel::pin_beneath(start, path)?.into())
 }
 
 fn timespec(time: Option<TimeOrNow>) -> Timespec {

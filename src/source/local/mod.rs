@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{FileType, Mode, OFlags};
 use tokio::task::spawn_blocking;
 use url::Url;
 
@@ -80,7 +80,7 @@ impl Local {
     fn open(&self, path: &Path, flags: OFlags) -> Result<(File, Metadata)> {
         let flags = flags | OFlags::CLOEXEC;
         let opened = rustix::io::retry_on_intr(|| match &self.root {
-            Some(root) => rustix::fs::openat2(root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT),
+            Some(root) => crate::kernel::open_in_root(root, path, flags),
             None => rustix::fs::open(path, flags, Mode::empty()),
         });
         let file = File::from(opened.map_err(|errno| self.fault(path, errno.into()))?);
@@ -110,7 +110,7 @@ impl Local {
                 Cause::Missing.fault(format!("{subject} does not exist"))
             }
             io::ErrorKind::PermissionDenied => Cause::Refused.fault(format!("permission denied on {subject}")),
-            // What `openat2` says when a rename races with it.
+            // What `open_in_root` says when a rename races with it.
             io::ErrorKind::WouldBlock => Cause::Transient.fault(format!("{subject} is busy")),
             _ => Fault::other(format!("cannot read {subject}: {error}")),
         }

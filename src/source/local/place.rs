@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
@@ -32,13 +32,13 @@ impl Place {
     }
 }
 
-/// `/proc` answers without asking the file system. Before Linux 5.14 it is closed to a process that has changed user.
+/// Where the mount's id cannot be had, its device stands in, as a number that no mount has.
 fn mount_id(handle: &OwnedFd) -> io::Result<u64> {
-    let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd())).unwrap_or_default();
-    if let Some(id) = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok()) {
+    if let Some(id) = crate::kernel::mount_id(handle) {
         return Ok(id);
     }
-    Ok(rustix::fs::statx(handle, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID)?.stx_mnt_id)
+    let found = rustix::fs::statx(handle, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
+    Ok(1 << 63 | rustix::fs::makedev(found.stx_dev_major, found.stx_dev_minor))
 }
 
 /// Whether a path looks like one under a node's directory. It asks no file system, so it is only a guess.
