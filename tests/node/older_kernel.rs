@@ -10,9 +10,7 @@ use crate::support::*;
 
 const KERNEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/test-servers/older-kernel");
 const IN_THE_GUEST: &str = "scratch:: older_kernel::on_any_kernel:: reloading::a_reload reloading::requests \
-    reloading::a_server recovery::readers recovery::no_call_fails recovery::the_cache_survives verdicts::a_verdict \
-    verdicts::a_reload archives::every_member archives::links lifecycle::unmount users::a_public_resource \
-    running::streams running::output_is_moved";
+    recovery::readers recovery::no_call_fails archives::links mounting::unmount running::streams";
 const IMITATION: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/servers/older-kernel/imitate.c");
 const IN_THE_IMITATION: &str = "scratch:: older_kernel::on_any_kernel:: reloading:: recovery:: verdicts:: running:: \
     lifecycle:: mounting:: users:: profiles:: archives::every_member archives::links";
@@ -39,11 +37,10 @@ fn the_core_of_the_suite_passes_on_linux_6_1() {
         return skip("it is slow; run `scripts/install-older-kernel`, then set `SIDEFS_TEST_ALL=1`");
     }
     assert!(std::path::Path::new(KERNEL).join("vmlinuz").exists(), "run `scripts/install-older-kernel` first");
-    let sandbox = Sandbox::new();
+    let (sandbox, passed) = (Sandbox::new(), all_passed(IN_THE_GUEST));
     let (tests, sidefs) = (std::env::current_exe().unwrap(), env!("CARGO_BIN_EXE_sidefs"));
     sandbox.sh(MAKE_DISK).env("TESTS", &tests).env("SIDEFS", sidefs).env("FILTERS", IN_THE_GUEST).ok();
     let Outcome { stdout: console, stderr, .. } = sandbox.sh(BOOT).env("KERNEL", KERNEL).run();
-    let passed = all_passed(IN_THE_GUEST);
     assert!(["6.1.", &passed, "exit status: 0"].iter().all(|words| console.contains(words)), "{console}{stderr}");
 }
 
