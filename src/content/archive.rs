@@ -227,7 +227,7 @@ impl Archive {
     }
 
     /// Whether tasks keep to a profile, which knows their next reads better than any other prefetcher does.
-    pub fn follows_profile(&self) -> bool {
+    fn follows_profile(&self) -> bool {
         self.with_replay(|replay| replay.is_followed()).unwrap_or(false)
     }
 
