@@ -208,7 +208,9 @@ impl Link {
         if now >= round.start + round_trip * length && round.busy.as_secs_f64() >= round.sending / 2.0 {
             let (width, rate) = (self.width, round.rate());
             self.rate = Some(self.rate.map_or(rate, |best| best.max(rate)));
-            if round.load / seconds >= 0.75 * self.capacity() as f64 {
+            // A trial that limits on connections keep from its full width must still end, or that width would stay.
+            let least_width = self.before.map_or(width, |before| before.width.min(width));
+            if round.load / seconds >= 0.75 * least_width * FULL_LOAD as f64 {
                 self.end_round(Sample { width, sending: round.sending / seconds, rate });
             }
             // New requests send after one round trip, and surplus ones end within their own length.
