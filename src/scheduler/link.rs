@@ -38,6 +38,8 @@ const SHORTEST_ROUND_TRIP: Duration = Duration::from_millis(10);
 const REQUEST_BYTES: (u64, u64) = (256 << 10, 64 << 20);
 /// The width shrinks by at most this factor at a time, in case the best rate was luck.
 const MAX_NARROWING: f64 = 3.0;
+/// A connection's rate has held in a trial if this much of it is left.
+const HELD_RATE: f64 = 0.85;
 /// The width settles this far above the connections that must be sending. A request also spends time waiting.
 const MARGIN: f64 = 1.5;
 
@@ -65,6 +67,8 @@ pub struct Link {
     latency: Option<Duration>,
     /// Of one connection on a link that is not full, in bytes a second.
     rate: Option<f64>,
+    /// The best rate since the link was last clearly not full.
+    peak_rate: f64,
     width: f64,
     pace: Pace,
     /// Present during a trial: the round before it.
@@ -116,6 +120,7 @@ impl Default for Link {
         Self {
             latency: None,
             rate: None,
+            peak_rate: 0.0,
             width: FIRST_WIDTH,
             pace: Pace::EAGER,
             before: None,
@@ -225,6 +230,7 @@ impl Link {
 
     /// Judges the trial that has ended, if this round was one, and starts the next if that is due.
     fn end_round(&mut self, sample: Sample) {
+        self.peak_rate = self.peak_rate.max(sample.rate);
         if let Some(before) = self.before.take() {
             // Connections start unevenly, so the step that counts is in those that did send.
             let (gain, step) = (sample.throughput() / before.throughput(), sample.sending / before.sending);
@@ -240,8 +246,14 @@ impl Link {
                 self.pace = self.pace.slower();
                 return;
             }
-            // The link was not full, so a better rate that was seen earlier was luck or is gone.
-            (self.rate, self.pace) = (Some(before.rate.max(sample.rate)), Pace::EAGER);
+            // The link was not full, so a better rate that was seen earlier was luck or is gone. But on a busy machine
+            // some trials pay by chance, and once the rate of a full link had passed for the best, the width could
+            // only grow. So it falls far only if twice the connections were nearly as fast.
+            let (rate, is_doubling) = (before.rate.max(sample.rate), self.pace.step == Pace::EAGER.step);
+            if is_doubling && sample.rate >= HELD_RATE * before.rate {
+                self.peak_rate = rate;
+            }
+            (self.rate, self.pace) = (Some(rate.max(self.peak_rate / 2.0)), Pace::EAGER);
         }
         self.width = (self.width * self.pace.step).min(WIDTHS.1);
         self.before = Some(sample);
@@ -267,5 +279,44 @@ impl Round {
 
     fn rate(&self) -> f64 {
         (self.bytes as f64 / self.busy.as_secs_f64().max(1e-6)).max(1.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The widths over many rounds, on a link that `needed` connections of `rate` fill. Each round's throughput is
+    /// off by up to `noise`.
+    fn widths(link: &mut Link, (needed, rate): (f64, f64), noise: f64, seed: u64) -> Vec<f64> {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let round = |_| {
+            let width = link.width;
+            let rate = rate * (needed / width).min(1.0) * (1.0 - noise * random.f64());
+            link.rate = Some(link.rate.map_or(rate, |best| best.max(rate)));
+            link.end_round(Sample { width, sending: width, rate });
+            width
+        };
+        (0..200).map(round).collect()
+    }
+
+    #[test]
+    fn noise_does_not_make_the_width_drift_upwards() {
+        for seed in 0..20 {
+            let widths = widths(&mut Link::default(), (10.0, 40e6), 0.3, seed);
+            let mean = widths.iter().sum::<f64>() / widths.len() as f64;
+            assert!((10.0..60.0).contains(&mean), "{mean} with seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_link_whose_connections_have_become_slower_is_filled_again() {
+        for needed in (6..100).map(f64::from) {
+            let mut link = Link::default();
+            widths(&mut link, (5.0, 80e6), 0.0, 0);
+            let widths = widths(&mut link, (needed, 400e6 / needed), 0.0, 0);
+            let used: f64 = widths[100..].iter().map(|width| width.min(needed) / needed).sum();
+            assert!(used >= 90.0, "{used}% of {needed}");
+        }
     }
 }
