@@ -17,7 +17,7 @@ use super::references::KernelReferences;
 use super::warming::Warming;
 use super::{Cache, Disk, Record};
 use crate::archive::{Body, Data, Node, Profile, Tree};
-use crate::content::{Archive, Content, Index, PlainFile, Purpose, TableSource};
+use crate::content::{Archive, Awaiting, Content, Index, PlainFile, Purpose, TableSource};
 use crate::error::{Cause, Fault, Result};
 use crate::resource::Kind;
 use crate::source::Listed;
@@ -169,13 +169,12 @@ impl Resource {
         self.content()?.into_archive()?.is_unchecked(tree, span)
     }
 
-    /// Makes the check that [`Self::is_unchecked`] tells of, if all of the member has arrived. With `may_fetch`, it
-    /// first waits for the rest of a member that has been read.
-    pub async fn check_member(&self, node: u32, may_fetch: bool) -> Result<()> {
-        let archive = self.content()?.into_archive()?;
-        let Some(tree) = archive.cached_tree()? else { return Ok(()) };
-        match tree.node(node)?.body {
-            Body::File(Data::InPlace(span)) => archive.check_member(&tree, span, may_fetch).await,
+    /// Makes the check that [`Self::is_unchecked`] tells of, if all of the member has arrived or is waited for.
+    pub async fn check_member(self: &Arc<Self>, node: u32, awaiting: Awaiting) -> Result<()> {
+        let archive = self.load_content().await?.into_archive()?;
+        let Some(tree) = self.read_disk(|it| it.content()?.into_archive()?.cached_tree()).await? else { return Ok(()) };
+        match tree.query(move |tree| tree.node(node)).await?.body {
+            Body::File(Data::InPlace(span)) => archive.check_member(&tree, span, awaiting).await,
             _ => Ok(()),
         }
     }

@@ -4,10 +4,12 @@
 //! left. It exits 0 only if the task did, the verdict is clean and the output has arrived.
 
 use std::ffi::OsString;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use walkdir::{DirEntry, WalkDir};
 
@@ -104,7 +106,7 @@ fn await_survivors(client: &Client, container: &ContainerView, family: &Family) 
         let leftovers = client.ask::<Vec<OsString>>(&Request::Leftovers { id: container.id.clone() });
         leftovers.is_ok_and(|leftovers| !leftovers.is_empty())
     };
-    let may_make_output = || family.works_in(&container.workdir) || !container.entries.is_empty() && has_output();
+    let may_make_output = || family.works_in(&container.workdir) || has_output();
     if !family.has_survivors() || !may_make_output() {
         return Ok(());
     }
@@ -125,8 +127,10 @@ fn await_survivors(client: &Client, container: &ContainerView, family: &Family) 
 
 /// The name of something under `workdir` that has changed between `start` and now.
 fn changed_since(start: SystemTime, workdir: &Path) -> Option<PathBuf> {
+    // Unlike the time of modification, this one cannot be set, as `cp -p` and `tar` do.
+    let status_changed = |it: Metadata| UNIX_EPOCH + Duration::new(it.ctime().max(0) as u64, it.ctime_nsec() as u32);
     let is_fresh = |time: SystemTime| (start..=SystemTime::now()).contains(&time);
-    let has_changed = |entry: &DirEntry| entry.metadata().is_ok_and(|it| it.modified().is_ok_and(is_fresh));
+    let has_changed = |entry: &DirEntry| entry.metadata().map(status_changed).is_ok_and(is_fresh);
     let changed = WalkDir::new(workdir).min_depth(1).into_iter().flatten().find(has_changed)?;
     Some(changed.path().strip_prefix(workdir).ok()?.to_owned())
 }

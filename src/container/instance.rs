@@ -1,5 +1,6 @@
 //! One container, as the server keeps it in memory.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -88,15 +89,9 @@ impl Container {
         token_fits(token, &self.state.lock().record.token)
     }
 
-    /// Whether one of its own entries has all of the resource fetched once it is touched.
-    pub fn fills(&self, resource: &str) -> bool {
-        let state = self.state.lock();
-        state.record.entries.iter().any(|entry| entry.resource == resource && entry.fetch != FetchMode::Demand)
-    }
-
-    /// The inodes of the members that it opened before their checksums could be checked.
-    pub fn unchecked(&self) -> Vec<u64> {
-        self.lock_live().map_or(Vec::new(), |state| state.record.unchecked.iter().copied().collect())
+    /// The inodes of the members that it opened before their checksums could be checked, with their fetch modes.
+    pub fn unchecked(&self) -> BTreeMap<u64, FetchMode> {
+        self.lock_live().map(|state| state.record.unchecked.clone()).unwrap_or_default()
     }
 
     pub(super) fn existed_at(&self, time: Instant) -> bool {

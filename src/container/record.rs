@@ -3,7 +3,7 @@
 //! Each change appends the whole record as a line, and the last whole line counts. That survives a crash without the
 //! flush that file systems add to a rename over a file.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -77,14 +77,21 @@ pub struct Record {
     pub guarded: Vec<Process>,
     #[serde(default)]
     pub failures: Failures,
-    /// The inodes of the members that it opened before their checksums could be checked.
-    #[serde(default)]
-    pub unchecked: BTreeSet<u64>,
+    /// The inodes of the members that it opened before their checksums could be checked, each with the fetch mode
+    /// of its entry at that time.
+    #[serde(default, rename = "unchecked_members")]
+    pub unchecked: BTreeMap<u64, FetchMode>,
 }
 
 impl Record {
     pub fn app_namespace(&self) -> Namespace {
         Namespace::Application { uid: self.identity.uid, user: self.user.clone(), app: self.app.clone() }
+    }
+
+    /// How it has asked for the resource to be fetched. What is none of its entries is fetched only on demand.
+    pub(super) fn fetch_mode_of(&self, resource: &str) -> FetchMode {
+        let mut modes = self.entries.iter().filter(|entry| entry.resource == resource).map(|entry| entry.fetch);
+        modes.find(|mode| *mode != FetchMode::Demand).unwrap_or(FetchMode::Demand)
     }
 
     pub(super) fn roots(&self) -> Roots {
@@ -155,7 +162,7 @@ impl Record {
             maker: None,
             guarded: Vec::new(),
             failures: Failures::default(),
-            unchecked: BTreeSet::new(),
+            unchecked: BTreeMap::new(),
         }
     }
 }

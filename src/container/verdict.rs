@@ -16,6 +16,7 @@ use super::readers::{Attribution, Reader};
 use super::{Container, ContainerState, Containers, Problem, Process};
 use crate::cache::Resource;
 use crate::error::{Fault, Result};
+use crate::resource::FetchMode;
 
 /// The failed attempts of all live containers, by inode. Every request consults it, so it never waits for a disk.
 #[derive(Default)]
@@ -94,19 +95,27 @@ impl Containers {
     }
 
     /// Notes that `reader` opens a member whose bytes are served before their checksum can be checked.
-    pub fn note_unchecked(&self, reader: Reader, resource: &str, inode: u64) {
-        for Attribution { container, .. } in self.owners(reader, resource) {
-            if let Ok(mut state) = container.lock_live()
-                && state.record.unchecked.insert(inode)
-            {
+    ///
+    /// Returns whether the reader must wait for that check. A guarded task does, since nothing can fail it once it has
+    /// reported success, unless it fetches only on demand.
+    pub fn note_unchecked(&self, reader: Reader, resource: &str, inode: u64) -> bool {
+        let mut must_wait = false;
+        for Attribution { container, tasks, .. } in self.owners(reader, resource) {
+            let Ok(mut state) = container.lock_live() else { continue };
+            let mode = state.record.fetch_mode_of(resource);
+            must_wait |= !tasks.is_empty() && mode != FetchMode::Demand;
+            let noted = state.record.unchecked.get(&inode).copied();
+            if noted.is_none_or(|noted| noted == FetchMode::Demand && mode != noted) {
+                state.record.unchecked.insert(inode, mode);
                 state.record.save_verdict(&container.disk);
             }
         }
+        must_wait
     }
 
     /// Fails the containers that opened the member `inode` before it turned out to be damaged.
     pub fn recall_member(&self, resource: &Resource, inode: u64, fault: &Fault) {
-        self.recall(resource, fault, |_, state| state.record.unchecked.contains(&inode));
+        self.recall(resource, fault, |_, state| state.record.unchecked.contains_key(&inode));
     }
 
     /// Fails the containers that may have had a cache file open, last at `opened`, when something damaged it.

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 
-use super::in_place::{self, InPlace};
+use super::in_place::{self, Awaiting, InPlace};
 use super::inflater::{Inflater, batches};
 use super::raw::RawFile;
 use super::replay::{Plan, Replay};
@@ -201,13 +201,10 @@ impl Archive {
         Ok(!self.spans.is_inflated(&tree.span(span)?))
     }
 
-    /// Makes the check that [`Self::is_unchecked`] tells of, if all of the member has arrived. With `may_fetch`, it
-    /// first waits for the rest of a member that may have been read.
-    pub async fn check_member(&self, tree: &Arc<Tree>, span: u32, may_fetch: bool) -> Result<()> {
+    /// Makes the check that [`Self::is_unchecked`] tells of, if all of the member has arrived or is waited for.
+    pub async fn check_member(&self, tree: &Arc<Tree>, span: u32, awaiting: Awaiting) -> Result<()> {
         let member = InPlace::find(&self.spans, tree, span).await?;
-        if may_fetch {
-            member.fetch_if_served().await?;
-        }
+        member.wait(awaiting).await?;
         member.check_if_arrived().await
     }
 

@@ -19,6 +19,15 @@ use crate::store::Level;
 use crate::transfer::FetchContext;
 use crate::worker::Call;
 
+/// Whether a check waits for the rest of its member.
+#[derive(Clone, Copy)]
+pub enum Awaiting {
+    Never,
+    /// Only if some of it may have been served.
+    IfServed,
+    Always,
+}
+
 /// One such member.
 pub struct InPlace<'a> {
     spans: &'a Arc<Spans>,
@@ -53,10 +62,15 @@ impl<'a> InPlace<'a> {
         self.check_if_arrived().await.map(|()| bytes)
     }
 
-    /// Waits for all of the member, if some of it may have been served without its CRC.
-    pub async fn fetch_if_served(&self) -> Result<()> {
+    /// Waits for all of the member, if `awaiting` says so and its CRC has not passed.
+    pub async fn wait(&self, awaiting: Awaiting) -> Result<()> {
         let Numbered { number, span } = &self.numbered;
-        if self.spans.may_have_served(*number) && !self.spans.is_inflated(span) {
+        let is_due = match awaiting {
+            Awaiting::Never => false,
+            Awaiting::IfServed => self.spans.may_have_served(*number),
+            Awaiting::Always => true,
+        };
+        if is_due && !self.spans.is_inflated(span) {
             self.spans.check(*number)?;
             self.spans.wait_for_input(self.tree, span, Reader::Task).await?;
         }

@@ -33,6 +33,7 @@ use futures_util::future::{BoxFuture, Shared};
 
 pub use archive::{Archive, Purpose};
 pub use file::PlainFile;
+pub use in_place::Awaiting;
 pub use index::Index;
 pub use kinds::Content;
 pub use table::TableSource;

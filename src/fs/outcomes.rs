@@ -165,10 +165,6 @@ impl Outcomes {
             |uid, failed: &Attempt| user.is_none_or(|user| user == uid) && matches!(failed.action, Action::Read(_));
         self.containers.outstanding.any(inode.0, is_read)
     }
-
-    pub(super) async fn note_unchecked(&self, reader: Reader, inode: INodeNo) {
-        self.book(reader, inode.0, move |containers, id| containers.note_unchecked(reader, id, inode.0)).await;
-    }
 }
 
 pub(super) fn is_one_page(range: &Range<u64>) -> bool {

@@ -20,10 +20,9 @@ use tokio::runtime::Handle;
 
 use super::layout::Inode;
 use super::outcomes::{Call, is_one_page};
-use super::unchecked::may_be_opening;
 use super::view::{BLOCK_BYTES, Denial, Found, Listed, View};
 use super::waiting::answer;
-use super::{Area, Opens, Outcomes, attributes, session};
+use super::{Area, Opens, Outcomes, attributes, session, unchecked};
 use crate::archive::Tree;
 use crate::cache::Cache;
 use crate::container::{Action, Attempt, Reader};
@@ -154,8 +153,8 @@ impl Filesystem for Resources {
         let (view, outcomes, wanted) = (self.view.clone(), self.outcomes.clone(), name.as_bytes().to_vec());
         let work = async move {
             let found = view.lookup(parent, &wanted).await?;
-            if found.unchecked && may_be_opening(call.reader).await {
-                outcomes.note_unchecked(call.reader, found.attr.ino).await;
+            if found.unchecked {
+                unchecked::note_lookup(&view.cache, &outcomes, call.reader, found.attr.ino).await?;
             }
             Ok((found, wanted, view, outcomes))
         };

@@ -3,15 +3,19 @@
 //! The kernel's cache hides a task's reads, and `archives/` sees no opens. So such a member's name is never cached, and
 //! a container counts as its reader if one of its processes looks the name up in order to open it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use fuser::INodeNo;
 
+use super::Outcomes;
 use super::layout::Inode;
-use crate::cache::Cache;
+use crate::cache::{Cache, Resource};
 use crate::container::{Container, Containers, Problem, Reader};
-use crate::error::Cause;
+use crate::content::Awaiting;
+use crate::error::{Cause, Result};
 use crate::procfs;
+use crate::resource::FetchMode;
 
 /// How long `/proc` may take to name a reader's system call. Before Linux 5.7, it cannot while the reader is in `execve`.
 const PROC_TIMEOUT: Duration = Duration::from_secs(2);
@@ -34,10 +38,27 @@ const OLDER_LOOKS: &[libc::c_long] = &[libc::SYS_stat, libc::SYS_lstat, libc::SY
 const OLDER_LOOKS: &[libc::c_long] = &[];
 
 /// Whether `reader`, which waits for a lookup, may be opening the file. In doubt, it is.
-pub(super) async fn may_be_opening(reader: Reader) -> bool {
+async fn may_be_opening(reader: Reader) -> bool {
     let call = tokio::task::spawn_blocking(move || procfs::system_call(reader.thread, PROC_TIMEOUT));
     let Ok(Ok(Some(call))) = tokio::time::timeout(PROC_TIMEOUT, call).await else { return true };
     !LOOKS.contains(&call) && !OLDER_LOOKS.contains(&call)
+}
+
+/// Books a lookup of the unchecked member `inode`, and makes the check at once for a reader that cannot be failed later.
+pub(super) async fn note_lookup(cache: &Cache, outcomes: &Outcomes, reader: Reader, inode: INodeNo) -> Result<()> {
+    let note = move |containers: &Containers, id: &str| containers.note_unchecked(reader, id, inode.0);
+    if may_be_opening(reader).await
+        && outcomes.book(reader, inode.0, note).await
+        && let Some((resource, node)) = member(cache, inode)
+    {
+        resource.check_member(node, Awaiting::Always).await?;
+    }
+    Ok(())
+}
+
+fn member(cache: &Cache, inode: INodeNo) -> Option<(Arc<Resource>, u32)> {
+    let Inode::Member { serial, node } = Inode::of(inode) else { return None };
+    Some((cache.by_serial(serial)?, node))
 }
 
 /// Checks the members that `container` opened, and fails the readers of each that is damaged.
@@ -51,11 +72,10 @@ pub async fn check_members(
     may_fetch: bool,
 ) -> Vec<Problem> {
     let mut obstacles = Vec::new();
-    for inode in container.unchecked() {
-        let Inode::Member { serial, node } = Inode::of(INodeNo(inode)) else { continue };
-        let Some(resource) = cache.by_serial(serial) else { continue };
-        let waits = may_fetch && container.fills(&resource.record.id);
-        match resource.check_member(node, waits).await {
+    for (inode, mode) in container.unchecked() {
+        let Some((resource, node)) = member(cache, INodeNo(inode)) else { continue };
+        let waits = may_fetch && mode != FetchMode::Demand;
+        match resource.check_member(node, if waits { Awaiting::IfServed } else { Awaiting::Never }).await {
             Err(fault) if fault.cause == Cause::Damaged => containers.recall_member(&resource, inode, &fault),
             Err(fault) if waits => {
                 let step = format!("Cannot check the CRC of what the task read from `{}`", resource.record.name());

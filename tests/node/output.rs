@@ -156,6 +156,21 @@ fn a_file_that_stays_open_for_writing_is_kept() {
 }
 
 #[test]
+fn a_child_that_writes_from_another_directory_is_waited_for_even_if_it_keeps_old_times() {
+    let node = Node::start();
+    node.sh("touch -d 2001-01-01 old").ok();
+    let run = |out: &Output, parts: &str| {
+        let copy = format!("cp -p {} $SIDEFS_WORKDIR/part$i || exit", node.path("old").display());
+        let child = format!("for i in $(seq {parts}); do sleep 0.3; {copy}; done");
+        node.sh(&format!("sidefs run --output {out} -- sh -c 'touch part0; cd /; ({child}) > /dev/null 2>&1 &'"))
+    };
+    let out = Output::elsewhere();
+    run(&out, "2").ok();
+    assert_eq!(node.sh(&format!("ls {out} | xargs")).ok(), "part0 part1 part2");
+    run(&Output::elsewhere(), "100").exits(125).says(&["still writing `part"]);
+}
+
+#[test]
 fn a_signal_during_the_wait_for_an_idle_child_does_not_make_it_a_writer() {
     let (node, out) = (Node::start(), Output::elsewhere());
     let child = "while [ -e /proc/$$ ]; do sleep 0.01; done; sleep 0.2; kill $PPID; sleep 6";

@@ -325,6 +325,14 @@ fn a_stored_member_that_fails_its_crc_is_taken_back_from_every_task_that_read_of
     let run = |task: &str| node.sh(&format!("sidefs run --archives {}#z -- {task}", slow.url("z.zip")));
     run("ls -l z/").ok();
     run("head -c 2000 z/big").exits(125).says(&damage);
+    // Nor does giving the entry up help it.
+    node.sh("sidefs cache clean").ok();
+    let run = |options: &str| node.sh(&format!("sidefs run --archives {}#z {options}", slow.url("z.zip")));
+    run("--id c -- sh -c 'head -c 2000 z/big; sidefs container rebind c'").exits(125).says(&damage);
+    // A guarded task could report success by itself, so it gets no byte.
+    node.sh("sidefs cache clean").ok();
+    let guarded = run("--stop-on-error -- head -c 2000 z/big").run();
+    assert!(guarded.code != 0 && guarded.says(&damage).stdout.is_empty());
 
     // If the rest never comes, what it read is in doubt. A task that fetches on demand has brought the start.
     let mut first = Task::start(&node, None, &options);
