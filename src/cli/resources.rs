@@ -14,7 +14,7 @@ use crate::error::{During, Fault, Result};
 use crate::resource::hadoop::Properties;
 use crate::resource::{Declaration, Kind, Visibility, manifest};
 use crate::source::{Policy, Settings};
-use crate::worker::credential_environment;
+use crate::worker::{credential_environment, site_variables};
 use crate::{text, users};
 
 impl Resources {
@@ -55,7 +55,11 @@ impl Resources {
             limits: properties.limits()?,
             user_classpath_first: properties.user_classpath_first()?,
         };
-        let (user, app, environment) = (owner.user.clone(), owner.app.clone(), credential_environment());
+        let (user, app, mut environment) = (owner.user.clone(), owner.app.clone(), credential_environment());
+        // Site files may be on a share that hangs, which must not hold up a job that has no use for them.
+        if job.declarations.iter().any(|it| !matches!(it.uri.url.scheme(), "file" | "http" | "https")) {
+            environment.extend(site_variables());
+        }
         let (properties, is_unattended) = (properties.source_settings(), is_unattended());
         Ok((job, control::Owner { user, label: None, app, environment, properties, is_unattended }))
     }

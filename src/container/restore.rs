@@ -64,7 +64,8 @@ impl Containers {
         if record.boot != self.boot || record.mount != self.mount {
             record.finished = Some(Timestamp::UNIX_EPOCH);
         }
-        let root = record.watched.iter().filter(|_| record.foreign_root).find_map(Process::root);
+        let processes = record.watched.iter().chain(&record.maker).chain(&record.guarded);
+        let root = processes.filter(|_| record.foreign_root).find_map(Process::root);
         let access = Access { identity: Arc::new(record.identity.clone()), root: root.map(Arc::new) };
         let holding = record.finished.is_none() || !self.cache.config.debug_delay.is_zero();
         let hold = |id: &str, fetch| self.cache.hold(&self.cache.by_id(id).filter(|_| holding)?, &access, fetch);

@@ -48,9 +48,14 @@ impl Caller {
         })
     }
 
-    /// Notes the caller's root directory if it is not ours. It needs no check, since only the user's own rights walk
-    /// it.
+    /// Notes the caller's root directory if it is not ours. Any directory will do, since only the user's own rights
+    /// walk it.
     pub fn set_root(&mut self, root: Option<OwnedFd>) {
+        // What `/proc` says of another kind of descriptor can be of any length.
+        let root = root.filter(|root| {
+            let found = rustix::fs::statx(root, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE);
+            !found.is_ok_and(|found| !rustix::fs::FileType::from_raw_mode(found.stx_mode.into()).is_dir())
+        });
         let place = |directory: BorrowedFd<'_>| {
             let found = rustix::fs::statx(directory, "", AtFlags::EMPTY_PATH, StatxFlags::INO).ok()?;
             Some((crate::kernel::mount_id(directory)?, found.stx_ino))

@@ -196,6 +196,9 @@ pub struct Status {
     pub resources: usize,
     pub containers: usize,
     pub passthrough: bool,
+    /// Whether the next server gets the requests that this one leaves unanswered. 0.1.0 does not say.
+    #[serde(default)]
+    pub resends: Option<bool>,
     /// Whether its config lets a cloud's metadata service be asked for credentials.
     #[serde(default)]
     pub instance_credentials: bool,

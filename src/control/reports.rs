@@ -30,6 +30,7 @@ impl Service {
             resources: self.cache.count(),
             containers: self.containers.live_count(),
             passthrough: self.passthrough,
+            resends: Some(self.resends),
             instance_credentials: self.cache.config.instance_credentials,
             timeout: Some(self.cache.config.timeout),
             retry_for: Some(self.cache.config.retry_for),

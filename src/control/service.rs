@@ -37,6 +37,7 @@ pub struct Service {
     pub configured_dirs: Vec<PathBuf>,
     pub shared: bool,
     pub passthrough: bool,
+    pub resends: bool,
     pub service_uids: Vec<u32>,
     pub runtime: Handle,
     pub leave: Leave,

@@ -29,8 +29,9 @@ use crate::sys::{self, tap::Tap};
 /// Enough for a lookup of the longest name, which is 1024 bytes on these kernels.
 const SLOT_BYTES: usize = 2048;
 const SLOT_WORDS: usize = SLOT_BYTES / size_of::<u64>();
-/// Twice the most read-aheads that can be in flight. Further requests wait in the kernel.
-const MAX_SLOTS: usize = 32768;
+/// Further requests wait in the kernel, whoever makes them. Beyond 16,384 read-aheads each takes a thread, so this is
+/// far more than one user can have. Only the slots that are used take memory.
+const MAX_SLOTS: usize = 1 << 18;
 /// `FUSE_FORGET`, `FUSE_INTERRUPT` and `FUSE_BATCH_FORGET`, for which nobody waits.
 const UNANSWERED_OPCODES: [u32; 3] = [2, 36, 42];
 /// Tells a noted status of zero from none.

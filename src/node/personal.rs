@@ -33,9 +33,10 @@ pub fn default_cache_dir() -> Result<PathBuf> {
     cache_in_home().filter(is_fit).map_or_else(|| Ok(local_disk::directory()?.join("cache")), Ok)
 }
 
-/// Whether a node has had a resource or a log there. One that could not even lock the directory leaves neither.
+/// Whether a node has had a resource, a container or a log there. One that could not even lock the directory has not.
 fn has_been_used(cache: &Path) -> bool {
     ["v1/serials", "v1/node.log"].iter().any(|name| cache.join(name).exists())
+        || cache.join("v1/scratch").read_dir().is_ok_and(|mut containers| containers.next().is_some())
 }
 
 /// The cache among these that is used only because an earlier version left it in a shared home directory.

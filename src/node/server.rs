@@ -17,7 +17,7 @@ use crate::container::Containers;
 use crate::control::Service;
 use crate::error::{Fault, Result};
 use crate::fs::{self, Area, Opens, Options, Outcomes, Resources, session};
-use crate::worker::{Identity, credential_environment};
+use crate::worker::{Identity, credential_environment, site_variables};
 use crate::{users, wire};
 
 /// Long enough that a task's start is over before its resources are flushed.
@@ -148,6 +148,7 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
         configured_dirs: [&config.cache_dirs[..], &settings.unusable_dirs].concat(),
         shared,
         passthrough: kernel_init.has_passthrough(),
+        resends: keeps_requests || kernel_init.has_resend(),
         service_uids,
         runtime: tokio::runtime::Handle::current(),
         leave: Box::new(leave),
@@ -190,6 +191,7 @@ pub(super) fn accounts(settings: &Settings) -> Result<(Vec<u32>, Readers)> {
 
 fn readers(settings: &Settings) -> Result<Readers> {
     let mut environment = credential_environment();
+    environment.extend(site_variables());
     if !settings.is_shared() {
         let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         return Ok(Readers { anonymous: None, trusted: Identity::new(uid, gid, Vec::new(), environment).into() });

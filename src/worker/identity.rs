@@ -116,7 +116,11 @@ pub fn credential_environment() -> BTreeMap<String, String> {
         let value = if PATH_VARIABLES.contains(&&*name) { std::path::absolute(value).ok()?.into() } else { value };
         Some((name, value.into_string().ok()?))
     };
-    // Site files that cannot be read are reported by a source that needs them.
-    let forwarded = Properties::from_site_files().unwrap_or_default().forwarded_variables();
-    std::env::vars_os().filter_map(variable).chain(forwarded).collect()
+    std::env::vars_os().filter_map(variable).collect()
+}
+
+/// This process's variables that Hadoop's site files refer to. Files that cannot be read are reported by a source that
+/// needs them.
+pub fn site_variables() -> BTreeMap<String, String> {
+    Properties::from_site_files().unwrap_or_default().forwarded_variables()
 }

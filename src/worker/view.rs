@@ -16,6 +16,16 @@ use crate::sys::by_descriptor;
 const TICKET_VARIABLE: &str = "KRB5CCNAME";
 /// These may hold paths too: several of them, or one after a type such as `FILE:`.
 const OTHER_VARIABLES: [&str; 4] = ["HOME", TICKET_VARIABLE, "KRB5_CONFIG", "SSL_CERT_DIR"];
+/// What is read under the directories among those paths. A job may have mounted just one of these.
+const FILES_BENEATH: [&str; 7] = [
+    "/.netrc",
+    "/.aws/config",
+    "/.aws/credentials",
+    "/core-site.xml",
+    "/hdfs-site.xml",
+    "/etc/hadoop/core-site.xml",
+    "/etc/hadoop/hdfs-site.xml",
+];
 
 /// A requester's root directory. Those of the processes of one job are equal, so that they share a worker.
 #[derive(Clone)]
@@ -61,12 +71,18 @@ pub fn variables(root: &OwnedFd, uid: u32) -> Vec<(&'static str, OsString)> {
     variables
 }
 
-/// A path is left alone if the requester sees the same file there, since the node's way to it outlasts the
+/// A path is left alone if the requester sees the same files there, since the node's way to it outlasts the
 /// requester's mounts, or if only the node has such a file.
 fn path_under(root: &OwnedFd, path: &str) -> String {
     let theirs = format!("{}{path}", by_descriptor(root));
-    let is_kept = |ours| file_at(&theirs).is_none_or(|file| file == ours);
-    if !path.starts_with('/') || file_at(path).is_some_and(is_kept) { path.to_owned() } else { theirs }
+    let is_alike = |name: &&str| {
+        file_at(&format!("{theirs}{name}")).is_none_or(|file| Some(file) == file_at(&format!("{path}{name}")))
+    };
+    if !path.starts_with('/') || file_at(path).is_some() && [""].iter().chain(&FILES_BENEATH).all(is_alike) {
+        path.to_owned()
+    } else {
+        theirs
+    }
 }
 
 fn file_at(path: &str) -> Option<(u64, u64)> {

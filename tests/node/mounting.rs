@@ -176,6 +176,9 @@ fn a_cache_that_is_in_a_shared_home_already_is_used_until_it_is_deleted() {
     let Some(machine) = ClusterMachine::new() else { return };
     let (origin, old) = (Origin::start(), "~/.cache/sidefs/$(uname -n)");
     let files = format!("--files {}", origin.put("f", "12345"));
+    // A container without entries leaves nothing else in a cache.
+    let only_output = format!("mkdir -p {old}/v1/scratch/kept; {PRINT_CACHE}; rm -r {old}");
+    assert!(machine.sh(&only_output).ok().contains("/.cache/sidefs/"));
     let earlier = format!("export SIDEFS_CACHE_DIR={old}; cd $(sidefs container create c {files}); cp f out; cd");
     machine.sh(&earlier).ok();
     let later = format!("sidefs container remove c --output o; cat o/out; sidefs run {files} -- cat f");
@@ -209,4 +212,14 @@ fn credential_files_are_found_among_the_requesters_own_mounts() {
     assert_eq!(job("HOME=$PWD/private", "secret", "usual").ok(), "usual");
     // The same variables in another job lead to that job's file.
     job("HOME=$PWD/private", "wrong", "refused").fails(&["401"]);
+
+    // A Slurm task that has mounted only the file keeps it through a reload.
+    node.write("own", "machine 127.0.0.1 login user password secret");
+    let task = format!(
+        "mount --bind own private/.netrc; export HOME=$PWD/private SIDEFS_MANIFEST=$PWD/job.json
+        sidefs manifest --files {} > job.json; sidefs slurm task-prolog --job 7 --task $$ > exports
+        sidefs reload > /dev/null; . ./exports; cat $SIDEFS_WORKDIR/bound",
+        origin.put("bound", "bound")
+    );
+    assert_eq!(node.sh(&format!("unshare -m sh -e {}", node.write("task", task))).ok(), "bound");
 }

@@ -226,3 +226,10 @@ fn output_that_a_process_makes_after_the_task_is_awaited_or_fails_the_run() {
     let task = "(for i in $(seq 80); do echo $i >> result; sleep 0.1; done) > /dev/null 2>&1 &";
     run("appended", task).exits(125).says(&["still writing `result`"]);
 }
+
+#[test]
+fn site_files_that_hang_do_not_hold_up_a_job_that_has_no_use_for_them() {
+    let node = Node::start();
+    let script = "echo x > f; mkfifo core-site.xml; HADOOP_CONF_DIR=$PWD timeout 60 sidefs run --files f -- cat f";
+    assert_eq!(node.sh(script).ok(), "x");
+}

@@ -46,8 +46,7 @@ fn kernel() -> Vec<Finding> {
         Finding::problem(Level::Warning, "kernel", cost, format!("This only costs time. Linux {version} has it"))
     });
     let version = Finding::fine("kernel", format!("Linux {}", kernel::release()));
-    let resend = Finding::fine("resend", "On: tasks carry on through a crash or reload of the server");
-    [version].into_iter().chain(costs).chain([resend]).collect()
+    [version].into_iter().chain(costs).collect()
 }
 
 fn device() -> Finding {

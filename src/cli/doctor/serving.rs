@@ -34,6 +34,7 @@ pub fn check(status: &Status) -> Vec<Finding> {
         });
     }
     findings.extend(disks(status));
+    findings.extend(status.resends.map(resend));
     findings.push(passthrough(status));
     findings.extend(read_ahead(&status.mount.join(Area::Files.to_string())));
     findings
@@ -91,6 +92,14 @@ fn disk(directory: &Path, room: u64) -> Finding {
         format!("`{place}` is at or below the free-space floor, in blocks or inodes"),
         hint,
     )
+}
+
+fn resend(is_on: bool) -> Finding {
+    if is_on {
+        return Finding::fine("resend", "On: tasks carry on through a crash or reload of the server");
+    }
+    let hint = "Unmount the node, and mount it again with this version";
+    Finding::problem(Level::Warning, "resend", "Off: a crash of the server ends the node", hint)
 }
 
 fn passthrough(status: &Status) -> Finding {

@@ -20,7 +20,7 @@ use crate::container::{ContainerView, Job, Leftovers, Problem};
 use crate::control::{Client, Owner};
 use crate::error::{During, Fault, Result};
 use crate::resource::FetchMode;
-use crate::worker::credential_environment;
+use crate::worker::{credential_environment, site_variables};
 
 pub fn run(client: &Client, arguments: Launch) -> Result<u8> {
     let is_entry = |(name, _): &(OsString, OsString)| name.to_string_lossy().starts_with(entry::VARIABLE_PREFIX);
@@ -69,6 +69,7 @@ fn create<'a>(
     };
     let declarations = entries.map(|it| entry::declaration(&it.to_string_lossy(), fetch)).collect::<Result<_>>()?;
     let (job_user, mut environment) = (entry::decode(&arguments.job_user), credential_environment());
+    environment.extend(site_variables());
     // Without Kerberos, this is how YARN's localizer would have introduced itself.
     environment.insert("HADOOP_USER_NAME".into(), job_user.clone());
     environment.extend(arguments.hadoop_conf.iter().map(|it| ("HADOOP_CONF_DIR".into(), it.display().to_string())));
