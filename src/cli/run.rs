@@ -130,7 +130,7 @@ fn changed_since(start: SystemTime, workdir: &Path) -> Option<PathBuf> {
     // Unlike the time of modification, this one cannot be set, as `cp -p` and `tar` do.
     let status_changed = |it: Metadata| UNIX_EPOCH + Duration::new(it.ctime().max(0) as u64, it.ctime_nsec() as u32);
     let is_fresh = |time: SystemTime| (start..=SystemTime::now()).contains(&time);
-    let has_changed = |entry: &DirEntry| entry.metadata().map(status_changed).is_ok_and(is_fresh);
+    let has_changed = |entry: &DirEntry| entry.path().symlink_metadata().map(status_changed).is_ok_and(is_fresh);
     let changed = WalkDir::new(workdir).min_depth(1).into_iter().flatten().find(has_changed)?;
     Some(changed.path().strip_prefix(workdir).ok()?.to_owned())
 }

@@ -113,25 +113,28 @@ impl Containers {
         must_wait
     }
 
-    /// Fails the containers that opened the member `inode` before it turned out to be damaged.
+    /// Fails the containers that opened the member `inode` before it turned out to be damaged, even if they have
+    /// given its resource up since.
     pub fn recall_member(&self, resource: &Resource, inode: u64, fault: &Fault) {
         self.recall(resource, fault, |_, state| state.record.unchecked.contains_key(&inode));
     }
 
     /// Fails the containers that may have had a cache file open, last at `opened`, when something damaged it.
     pub fn recall_file(&self, resource: &Resource, opened: Instant) {
-        self.recall(resource, &damaged_while_open(), |container, _| container.existed_at(opened));
+        self.recall(resource, &damaged_while_open(), |container, state| {
+            state.holds(&resource.record.id) && container.existed_at(opened)
+        });
     }
 
     /// Fails every container that holds the resource.
     pub fn recall_all(&self, resource: &Resource, fault: &Fault) {
-        self.recall(resource, fault, |_, _| true);
+        self.recall(resource, fault, |_, state| state.holds(&resource.record.id));
     }
 
     fn recall(&self, resource: &Resource, fault: &Fault, has_read: impl Fn(&Container, &ContainerState) -> bool) {
         let (id, owner) = (&resource.record.id, resource.record.namespace.owner());
         for container in self.all().iter().filter(|container| owner.is_none_or(|uid| uid == container.uid)) {
-            let affected = container.lock_live().ok().filter(|state| state.holds(id) && has_read(container, state));
+            let affected = container.lock_live().ok().filter(|state| has_read(container, state));
             let Some(tasks) = affected.map(|state| state.record.guarded.clone()) else { continue };
             let failure = Failure { attempt: None, resource: Some(id.clone()), fault: fault.clone(), tasks };
             self.change_failures(container, |failures| failures.add(failure));

@@ -216,10 +216,11 @@ fn credential_files_are_found_among_the_requesters_own_mounts() {
     // A Slurm task that has mounted only the file keeps it through a reload.
     node.write("own", "machine 127.0.0.1 login user password secret");
     let task = format!(
-        "mount --bind own private/.netrc; export HOME=$PWD/private SIDEFS_MANIFEST=$PWD/job.json
-        sidefs manifest --files {} > job.json; sidefs slurm task-prolog --job 7 --task $$ > exports
+        "mount --bind own private/.netrc; export HOME=$PWD/private
+        SIDEFS_MANIFEST=$(sidefs manifest --files {}) sidefs slurm task-prolog --job 7 --task $$ > exports
         sidefs reload > /dev/null; . ./exports; cat $SIDEFS_WORKDIR/bound",
         origin.put("bound", "bound")
     );
-    assert_eq!(node.sh(&format!("unshare -m sh -e {}", node.write("task", task))).ok(), "bound");
+    node.write("task", task);
+    assert_eq!(node.sh("unshare -m sh -e task").ok(), "bound");
 }

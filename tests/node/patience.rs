@@ -139,6 +139,30 @@ fn large_files_and_a_zip_are_read_from_a_server_that_takes_one_request_at_a_time
 }
 
 #[test]
+fn a_server_that_leaves_all_connections_but_one_waiting_is_read() {
+    if !needs(&["python3"]) {
+        return;
+    }
+    let node = Node::with_config("timeout = '3s'");
+    (0..20).for_each(|number| drop(node.write(&format!("www/{number}"), random_bytes(100_000, number))));
+    node.write(
+        "server.py",
+        "import http.server as h
+h.SimpleHTTPRequestHandler.protocol_version = 'HTTP/1.1'
+h.HTTPServer.request_queue_size = 128
+server = h.HTTPServer(('127.0.0.1', 0), h.SimpleHTTPRequestHandler)
+print(server.server_port, flush=True)
+server.serve_forever()",
+    );
+    let script = "cd www; touch -d 2001-01-01 *; mkfifo ../port; python3 ../server.py > ../port 2> ../log &
+        trap \"kill $!\" EXIT; read port < ../port
+        sidefs run --files $(seq -s, -f http://127.0.0.1:$port/%g 0 19) -- sh -c 'cat * | cksum' > ../sum
+        cat * | cksum | cmp - ../sum; grep -c -e HEAD -e GET ../log";
+    // Without a remedy, each timeout lets only a few of the requests through, and all the others are made again.
+    assert!(node.sh(script).ok().parse::<u32>().unwrap() <= 120);
+}
+
+#[test]
 fn a_read_that_no_container_has_credentials_for_fails_at_once() {
     let (node, origin) = (patient_node(), Origin::start());
     let url = origin.put("f", random_bytes(40 << 20, 1));

@@ -1,11 +1,13 @@
 //! The pools of connections behind every protocol that runs over HTTP.
 
+use std::collections::HashMap;
 use std::error::Error;
 use std::sync::OnceLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use reqwest::{Client, ClientBuilder};
-use url::Url;
+use parking_lot::Mutex;
+use reqwest::{Client, ClientBuilder, RequestBuilder, Response, header};
+use url::{Origin, Url};
 
 use crate::error::{Cause, Fault, Result};
 
@@ -15,6 +17,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 /// Each keeps its buffers, which the memory budget no longer counts.
 const MAX_IDLE_CONNECTIONS: usize = 64;
+/// How long connections to an origin are not kept, once it has left a request waiting.
+const CLOSING_PERIOD: Duration = Duration::from_secs(600);
 
 /// Loading the trust store takes longer than a small fetch, so plain HTTP has a client without it.
 pub struct Clients {
@@ -22,12 +26,20 @@ pub struct Clients {
     secure: OnceLock<Result<Client>>,
     ignore_proxies: bool,
     timeout: Duration,
+    /// When each origin last left a request waiting.
+    stalls: Mutex<HashMap<Origin, Instant>>,
 }
 
 impl Clients {
     /// `timeout` is how long a source may stay silent.
     pub fn new(timeout: Duration) -> Self {
-        Self { plain: OnceLock::new(), secure: OnceLock::new(), ignore_proxies: false, timeout }
+        Self {
+            plain: OnceLock::new(),
+            secure: OnceLock::new(),
+            ignore_proxies: false,
+            timeout,
+            stalls: Mutex::default(),
+        }
     }
 
     /// Clients that ignore the proxy variables, for requests that carry credentials within a cluster or a machine.
@@ -50,6 +62,24 @@ impl Clients {
             .http1_only()
             .http1_title_case_headers();
         if self.ignore_proxies { builder.no_proxy() } else { builder }
+    }
+
+    /// Sends `request`, which is for `url`.
+    ///
+    /// A server that serves one connection at a time leaves the others waiting for as long as ours stays open. So once
+    /// an origin has been silent for half of the timeout, each request to it closes its connection.
+    pub async fn send(&self, url: &Url, mut request: RequestBuilder) -> Result<Response> {
+        let is_recent = |time: &Instant| time.elapsed() < CLOSING_PERIOD;
+        if self.stalls.lock().get(&url.origin()).is_some_and(is_recent) {
+            request = request.header(header::CONNECTION, "close");
+        }
+        let mut answer = std::pin::pin!(request.send());
+        if let Ok(answer) = tokio::time::timeout(self.timeout / 2, &mut answer).await {
+            return answer.map_err(transport_fault);
+        }
+        self.stalls.lock().retain(|_, time| is_recent(time));
+        self.stalls.lock().insert(url.origin(), Instant::now());
+        answer.await.map_err(transport_fault)
     }
 
     pub fn for_url(&self, url: &Url) -> Result<Client> {

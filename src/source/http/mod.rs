@@ -126,7 +126,7 @@ impl Http {
             // A caching proxy must ask the origin.
             request = request.header(header::CACHE_CONTROL, "max-age=0");
         }
-        request.send().await.map_err(transport_fault)
+        self.clients.send(url, request).await
     }
 
     /// The declared URL's user info goes only to its own origin.
