@@ -94,6 +94,11 @@ impl Container {
         self.lock_live().map(|state| state.record.unchecked.clone()).unwrap_or_default()
     }
 
+    /// Whether a task that it knows of has yet to get its verdict.
+    pub fn is_running(&self) -> bool {
+        self.state.lock().record.is_running()
+    }
+
     pub(super) fn existed_at(&self, time: Instant) -> bool {
         self.made.is_none_or(|made| made <= time)
     }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::failures::Failures;
 use super::record::Record;
 use super::workdir::{self, Draft};
-use super::{Bound, Container, ContainerState, Containers, Ending, Leftovers, LinkInto, Process};
+use super::{Bound, Container, ContainerState, Containers, Ending, Leftovers, LinkInto};
 use crate::cache::{Hold, Requester};
 use crate::error::Result;
 use crate::text;
@@ -29,7 +29,7 @@ impl Containers {
         let replaced = state.holds.iter().chain(&state.retired).map(|hold| hold.resource.record.id.clone());
         let old_directory = old.link_into.as_ref().map(|old| &old.directory);
         // A scheduler's container starts afresh for its next task. One whose task still runs keeps its verdict.
-        let is_running = old.maker.iter().chain(&old.watched).chain(&old.guarded).any(Process::exists);
+        let is_running = old.is_running();
         let record = Record {
             failures: if is_running { old.failures.clone() } else { Failures::default() },
             unchecked: if is_running { old.unchecked.clone() } else { Default::default() },

@@ -94,6 +94,10 @@ impl Record {
         modes.find(|mode| *mode != FetchMode::Demand).unwrap_or(FetchMode::Demand)
     }
 
+    pub(super) fn is_running(&self) -> bool {
+        self.maker.iter().chain(&self.watched).chain(&self.guarded).any(Process::exists)
+    }
+
     pub(super) fn roots(&self) -> Roots {
         Roots { makers: self.maker.iter().chain(&self.watched).copied().collect(), guarded: self.guarded.clone() }
     }

@@ -106,6 +106,10 @@ impl Service {
                 let requester = caller.requester(Owner { user, ..owner }, &container.app())?;
                 containers.check_leftovers(&container, leftovers)?;
                 let bound = self.bind(&job, &requester, caller, connection)?;
+                if container.is_running() {
+                    // The old entries cannot be fetched afterwards. What fails here fails again for the verdict.
+                    self.wait(connection, fs::check_members(&self.cache, containers, &container, true).map(Ok))?;
+                }
                 let ending = containers.rebind(&container, &requester, bound, link_into, leftovers)?;
                 self.cache.trim();
                 with_descriptor(ending)

@@ -12,9 +12,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use fuser::{
-    Errno, FileAttr, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, KernelConfig, LockOwner, OpenAccMode,
-    OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen,
-    ReplyStatfs, ReplyXattr, Request,
+    Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, KernelConfig, LockOwner, OpenAccMode, OpenFlags,
+    ReplyAttr, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs,
+    ReplyXattr, Request,
 };
 use tokio::runtime::Handle;
 
@@ -114,8 +114,13 @@ fn call(request: &Request, inode: INodeNo, action: Action) -> Call {
     Call { reader, attempt: Attempt { inode: inode.0, action }, may_be_ahead: false }
 }
 
-fn lifetime(attr: &FileAttr) -> &'static Duration {
-    if attr.ino.0 != 0 && Inode::of(attr.ino) == Inode::Namespace { &NAMESPACE_LIFETIME } else { &FOREVER }
+/// How long the kernel may keep attributes.
+fn lifetime(found: &Found) -> &'static Duration {
+    match found.attr.ino {
+        _ if found.unchecked => &Duration::ZERO,
+        inode if inode.0 != 0 && Inode::of(inode) == Inode::Namespace => &NAMESPACE_LIFETIME,
+        _ => &FOREVER,
+    }
 }
 
 /// A name that the kernel may not remember is looked up by each process that uses it, and so shows who does.
@@ -123,7 +128,7 @@ fn name_lifetime(outcomes: &Outcomes, parent: INodeNo, name: &[u8], found: &Foun
     if found.unchecked || outcomes.awaits_lookup(parent, name) {
         return Duration::ZERO;
     }
-    found.name_lifetime.unwrap_or(*lifetime(&found.attr))
+    found.name_lifetime.unwrap_or(*lifetime(found))
 }
 
 /// Notes that the kernel has been given `inode`, if it is a resource's own directory.
@@ -151,18 +156,12 @@ impl Filesystem for Resources {
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let call = call(request, parent, Action::Lookup(name.as_bytes().to_vec()));
         let (view, outcomes, wanted) = (self.view.clone(), self.outcomes.clone(), name.as_bytes().to_vec());
-        let work = async move {
-            let found = view.lookup(parent, &wanted).await?;
-            if found.unchecked {
-                unchecked::note_lookup(&view.cache, &outcomes, call.reader, found.attr.ino).await?;
-            }
-            Ok((found, wanted, view, outcomes))
-        };
+        let work = async move { Ok((view.lookup(parent, &wanted).await?, wanted, view, outcomes)) };
         self.serve(request, call, work, move |result| match result {
             Ok((found, name, view, outcomes)) => {
                 count_reference(&view, found.attr.ino);
                 let name_lifetime = name_lifetime(&outcomes, parent, &name, &found);
-                reply.entry_with_ttls(lifetime(&found.attr), &name_lifetime, &found.attr, Generation(0));
+                reply.entry_with_ttls(lifetime(&found), &name_lifetime, &found.attr, Generation(0));
                 forget_listings(outcomes, view.note_lookup(&found.attr));
             }
             Err(errno) => reply.error(errno),
@@ -176,12 +175,18 @@ impl Filesystem for Resources {
     }
 
     fn getattr(&self, request: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let view = self.view.clone();
-        self.serve(request, call(request, inode, Action::Stat), async move { view.attr(inode).await }, |result| {
-            match result {
-                Ok(attr) => reply.attr(lifetime(&attr), &attr),
-                Err(errno) => reply.error(errno),
+        let (view, outcomes, call) = (self.view.clone(), self.outcomes.clone(), call(request, inode, Action::Stat));
+        let reader = call.reader;
+        let work = async move {
+            let found = view.attr(inode).await?;
+            if found.unchecked {
+                unchecked::note_use(&view.cache, &outcomes, reader, inode).await?;
             }
+            Ok(found)
+        };
+        self.serve(request, call, work, |result| match result {
+            Ok(found) => reply.attr(lifetime(&found), &found.attr),
+            Err(errno) => reply.error(errno),
         });
     }
 

@@ -1,7 +1,8 @@
 //! Settling what a container has read of members that are served before their checksum can be checked.
 //!
-//! The kernel's cache hides a task's reads, and `archives/` sees no opens. So such a member's name is never cached, and
-//! a container counts as its reader if one of its processes looks the name up in order to open it.
+//! The kernel's cache hides a task's reads, and `archives/` sees no opens. So such a member's attributes are never
+//! cached, and a container counts as its reader if one of its processes asks for them in order to open it. The kernel
+//! holds no lock during that request, as it does during a lookup, so one reader's wait holds up no other.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,15 +38,15 @@ const OLDER_LOOKS: &[libc::c_long] = &[libc::SYS_stat, libc::SYS_lstat, libc::SY
 #[cfg(not(target_arch = "x86_64"))]
 const OLDER_LOOKS: &[libc::c_long] = &[];
 
-/// Whether `reader`, which waits for a lookup, may be opening the file. In doubt, it is.
+/// Whether `reader`, which waits for attributes, may be opening the file. In doubt, it is.
 async fn may_be_opening(reader: Reader) -> bool {
     let call = tokio::task::spawn_blocking(move || procfs::system_call(reader.thread, PROC_TIMEOUT));
     let Ok(Ok(Some(call))) = tokio::time::timeout(PROC_TIMEOUT, call).await else { return true };
     !LOOKS.contains(&call) && !OLDER_LOOKS.contains(&call)
 }
 
-/// Books a lookup of the unchecked member `inode`, and makes the check at once for a reader that cannot be failed later.
-pub(super) async fn note_lookup(cache: &Cache, outcomes: &Outcomes, reader: Reader, inode: INodeNo) -> Result<()> {
+/// Books an open of the unchecked member `inode`, and makes the check at once for a reader that cannot be failed later.
+pub(super) async fn note_use(cache: &Cache, outcomes: &Outcomes, reader: Reader, inode: INodeNo) -> Result<()> {
     let note = move |containers: &Containers, id: &str| containers.note_unchecked(reader, id, inode.0);
     if may_be_opening(reader).await
         && outcomes.book(reader, inode.0, note).await

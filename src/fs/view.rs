@@ -130,15 +130,15 @@ impl View {
         if resource.record.is_tree() { attr } else { leaf(attr, FileType::RegularFile, resource.record.size) }
     }
 
-    pub async fn attr(&self, inode: INodeNo) -> Result<FileAttr, Denial> {
+    pub async fn attr(&self, inode: INodeNo) -> Result<Found, Denial> {
         match Inode::of(inode) {
-            Inode::Namespace => Ok(self.namespace_attr(inode, &self.namespace(inode)?)),
-            Inode::IdDirectory { serial } => Ok(self.id_directory_attr(&*self.resource(serial)?)),
-            Inode::Member { serial, node: Tree::ROOT } => Ok(self.root_attr(&*self.resource(serial)?)),
+            Inode::Namespace => Ok(self.namespace_attr(inode, &self.namespace(inode)?).into()),
+            Inode::IdDirectory { serial } => Ok(self.id_directory_attr(&*self.resource(serial)?).into()),
+            Inode::Member { serial, node: Tree::ROOT } => Ok(self.root_attr(&*self.resource(serial)?).into()),
             Inode::Member { serial, node } => {
                 let resource = self.resource(serial)?;
-                let member = query(&resource, node, move |_, tree| tree.node(node)).await?;
-                Ok(member_attr(&resource, self.root_attr(&resource), node, &member))
+                let root = self.root_attr(&resource);
+                query(&resource, node, move |it, tree| member(it, tree, root, node, &tree.node(node)?)).await
             }
         }
     }
@@ -177,7 +177,7 @@ impl View {
 
     /// Returns up to `count` children of a directory from `offset` on, after `.` and `..`, which end at 1 and 2.
     pub async fn list(&self, inode: INodeNo, offset: u64, count: usize) -> Result<Vec<Listed>, Denial> {
-        let (own, first) = (self.attr(inode).await?, offset.saturating_sub(2));
+        let (own, first) = (self.attr(inode).await?.attr, offset.saturating_sub(2));
         let (parent, children) = match Inode::of(inode) {
             Inode::Namespace => self.list_namespace(inode, first, count)?,
             Inode::IdDirectory { serial } => {

@@ -162,11 +162,11 @@ fn a_child_that_writes_from_another_directory_is_waited_for_even_if_it_keeps_old
     let run = |out: &Output, parts: &str| {
         let copy = format!("cp -p {} $SIDEFS_WORKDIR/part$i || exit", node.path("old").display());
         let child = format!("for i in $(seq {parts}); do sleep 0.3; {copy}; done");
-        node.sh(&format!("sidefs run --output {out} -- sh -c 'touch part0; cd /; ({child}) > /dev/null 2>&1 &'"))
+        node.sh(&format!("sidefs run --output {out} -- sh -c 'cd /; ({child}) > /dev/null 2>&1 &'"))
     };
     let out = Output::elsewhere();
     run(&out, "2").ok();
-    assert_eq!(node.sh(&format!("ls {out} | xargs")).ok(), "part0 part1 part2");
+    assert_eq!(node.sh(&format!("ls {out} | xargs")).ok(), "part1 part2");
     run(&Output::elsewhere(), "100").exits(125).says(&["still writing `part"]);
 }
 

@@ -345,3 +345,31 @@ fn a_stored_member_that_fails_its_crc_is_taken_back_from_every_task_that_read_of
     looks.succeeds_silently();
     reads.fails(&["Cannot check the CRC", "z.zip"]);
 }
+
+#[test]
+fn the_wait_for_a_sound_members_crc_holds_up_no_neighbour_and_outlasts_a_rebind() {
+    if !needs(&["zip"]) {
+        return;
+    }
+    let (node, origin) = (Node::start(), Origin::start());
+    node.write("big", random_bytes(40 << 20, 1));
+    node.sh("zip -0q z.zip big").ok();
+    origin.copy(&node, &["z.zip"]);
+    let options = |link: Link| {
+        let slow = Origin::serving(&origin.path(""), Quirks { link: Some(link), ..Quirks::default() });
+        (format!("--visibility private --archives {}#z", slow.url("z.zip")), slow)
+    };
+    let (rebound, _origin) = options(Link { per_connection: 10e6, total: 20e6, ..Link::STORE });
+    node.sh(&format!("sidefs run {rebound} --id c -- sh -c 'head -c 9 z/big; sidefs container rebind c'")).ok();
+
+    // This link would take minutes for the member.
+    let (endless, _origin) = options(Link { per_connection: 1e5, total: 4e5, ..Link::STORE });
+    let guarded =
+        "sidefs run --stop-on-error $OPTIONS -- sh -c 'test ! -e z/absent; echo $$ > $0; exec cat z/big' $PWD/pid";
+    let script = format!(
+        "OPTIONS='{endless}'; {guarded} > /dev/null 2>&1 &
+        until [ -s pid ]; do sleep 0.05; done; sleep 0.5
+        sidefs run $OPTIONS -- stat -c %s z/big; kill -KILL $(cat pid); wait"
+    );
+    assert_eq!(node.sh(&script).ok(), (40 << 20).to_string());
+}
