@@ -23,7 +23,9 @@ fn a_reload_takes_the_new_binary_and_config_under_open_files_and_a_fetch_in_flig
     let (held, mut scratch) = (File::open(workdir.join("small")).unwrap(), File::create(workdir.join("out")).unwrap());
     std::thread::scope(|scope| {
         scope.spawn(|| assert!(fs::read(workdir.join("big")).unwrap() == content));
-        eventually("the fetch is under way", || origin.bytes_sent() > 5 << 20);
+        eventually("the fetch is under way", || {
+            node.resources().iter().any(|resource| resource["fetched_bytes"].as_u64().unwrap() > 8 << 20)
+        });
         node.sh("cp bin/sidefs new; mv new bin/sidefs; echo \"target_size = '7GB'\" >> config.toml").ok();
         assert!(binary_of(&node).ends_with("(deleted)"));
         node.sh("sidefs reload").exits(0).says(&["bin/sidefs"]);
@@ -36,7 +38,7 @@ fn a_reload_takes_the_new_binary_and_config_under_open_files_and_a_fetch_in_flig
         std::io::read_to_string(held).unwrap() + &fs::read_to_string(workdir.join("out")).unwrap(),
         "smallafter"
     );
-    // Only what was on the wire is sent twice: a slice or two for each lane.
+    // Only what was on the wire is sent twice, which is at most what had not arrived.
     assert!(origin.bytes_sent() < (12 + 4) << 20, "{}", origin.bytes_sent());
 }
 

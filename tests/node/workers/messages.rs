@@ -104,7 +104,7 @@ fn a_made_up_proof_reaches_only_the_liar_and_replaces_no_digest() {
     let pinned = json!({"uri": url, "sha256": "0".repeat(64), "visibility": "private"});
     node.write("pinned.json", json!({"version": 1, "resources": [pinned]}).to_string());
     let _mock = Mock::start(node, LIAR, |job| match job.kind.as_str() {
-        "Fetch" => fetch_with(&job, &[json!("Answered"), staged(0, 5), proven(0, 3), proven(3, 7)]),
+        "Fetch" => fetch_with(&job, &[json!("Answered"), staged(0, 5), proven(0, 7)]),
         "Digest" => job.succeed(json!({"Digest": "1".repeat(64)})),
         _ => play_along(&job),
     });
