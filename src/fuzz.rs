@@ -53,7 +53,9 @@ pub fn check(tree: &Tree) -> bool {
     for child in tree.walk().flatten() {
         let name = &child.name[..];
         assert!(![&b""[..], b".", b".."].contains(&name) && !name.contains(&b'/') && !name.contains(&0));
-        let _ = (tree.lookup(Tree::ROOT, name), tree.lookup(child.index, name), tree.path(child.index));
+        if let Ok(Some((directory, _))) = tree.place(child.index) {
+            let _ = (tree.lookup(directory, name), tree.path(child.index));
+        }
     }
     tree.spans_in(&(0..tree.pack_size)).and_then(|numbers| tree.spans(numbers)).is_ok() && !tree.is_damaged()
 }

@@ -1,4 +1,4 @@
-//! Runs the `scan` prefetcher, for a task that reads all of an archive's members.
+//! Runs the prefetchers that look across an archive's members: `siblings` and `scan`.
 //!
 //! A member's first read is a trip from the kernel to the server and back, which takes far longer than a small member
 //! does. So a worker has the kernel read, many at once, the members that a task is likely to want next. The server
@@ -29,7 +29,7 @@ const BATCH_BYTES: u64 = 4 << 20;
 /// One batch is inflated while another is read and a third is on its way to the worker.
 const PARALLEL_BATCHES: usize = 3;
 
-/// The state of that prefetcher for one archive.
+/// The state of these prefetchers for one archive.
 #[derive(Default)]
 pub(super) struct Warming {
     /// Takes the members that tasks start on. Dropping it ends the task that follows them.
@@ -62,29 +62,47 @@ impl Resource {
     }
 }
 
-/// Ends after one scan, or with the first failure, since it only ever saves time.
+/// Ends with the first failure, since it only ever saves time.
 async fn follow(resource: Weak<Resource>, root: PathBuf, mut reads: UnboundedReceiver<u32>) -> Result<()> {
     let mut policy = None;
     while let Some((node, resource)) = reads.recv().await.filter(|_| !reads.is_closed()).zip(resource.upgrade()) {
         let archive = resource.content()?.into_archive()?;
         let tree = archive.tree().await?;
         let policy = policy.get_or_insert_with(|| Members::new(tree.node_count()));
-        policy.note_read(node);
-        if !policy.is_scan() || !archive.remote().fetcher.is_on(Prefetcher::Scan) {
-            continue;
-        }
-        let (walked, system) = (tree.clone(), rustix::system::sysinfo());
-        let memory = system.totalram * u64::from(system.mem_unit) / MEMORY_SHARE;
-        let mut guess = tokio::task::spawn_blocking(move || members::all_from(&walked, node, memory)).await??;
-        guess.retain(|member| !policy.is_read(member.node));
-        let warmer = Warmer { resource: &resource, archive: &archive, tree: &tree, root: &root };
+        let Some((prefetcher, mut guess)) = guess(policy, &archive, &tree, node).await? else { continue };
+        guess.retain(|member| policy.cover(member.node));
+        let warmer = Warmer { resource: &resource, archive: &archive, tree: &tree, root: &root, prefetcher };
         let batches = batches(guess, |member| member.size, BATCH_BYTES, BATCH_MEMBERS);
         let held = stream::iter(batches).take_while(|_| std::future::ready(!reads.is_closed()));
         let mut results = held.map(|batch| warmer.warm(batch)).buffer_unordered(PARALLEL_BATCHES);
         while results.next().await.transpose()?.is_some() {}
-        break;
     }
     Ok(())
+}
+
+/// The members to read now that a task has read `node`, and the prefetcher that says so.
+async fn guess(
+    policy: &mut Members,
+    archive: &Archive,
+    tree: &Arc<Tree>,
+    node: u32,
+) -> Result<Option<(Prefetcher, Vec<Member>)>> {
+    if !policy.cover(node) {
+        return Ok(None);
+    }
+    let (directory, position) = tree.query(move |tree| tree.place(node)).await?.unwrap_or_default();
+    let (pattern, fetcher) = (policy.after_read(directory), &archive.remote().fetcher);
+    if pattern.is_scan && fetcher.is_on(Prefetcher::Scan) {
+        let (tree, system) = (tree.clone(), rustix::system::sysinfo());
+        let memory = system.totalram * u64::from(system.mem_unit) / MEMORY_SHARE;
+        let all = tokio::task::spawn_blocking(move || members::all_from(&tree, node, memory)).await??;
+        return Ok(Some((Prefetcher::Scan, all)));
+    }
+    if pattern.reads_siblings && fetcher.is_on(Prefetcher::Siblings) && !archive.follows_profile() {
+        let siblings = tree.query(move |tree| members::siblings(tree, directory, position as usize)).await?;
+        return Ok(Some((Prefetcher::Siblings, siblings)));
+    }
+    Ok(None)
 }
 
 struct Warmer<'a> {
@@ -92,14 +110,15 @@ struct Warmer<'a> {
     archive: &'a Archive,
     tree: &'a Arc<Tree>,
     root: &'a Path,
+    prefetcher: Prefetcher,
 }
 
 impl Warmer<'_> {
     async fn warm(&self, batch: Vec<Member>) -> Result<()> {
-        let Self { resource, archive, tree, root } = *self;
+        let Self { resource, archive, tree, root, prefetcher } = *self;
         let nodes: Vec<u32> = batch.iter().map(|member| member.node).collect();
         // This comes first, so that a read which the task never made cannot fail and be held against it.
-        archive.prepare(tree, nodes.clone(), Prefetcher::Scan).await?;
+        archive.prepare(tree, nodes.clone(), prefetcher).await?;
         let bytes = batch.iter().map(|member| member.size).sum();
         let members =
             tree.query(move |tree| batch.iter().map(|member| Ok((path(tree, member)?, member.size))).collect());
@@ -108,7 +127,7 @@ impl Warmer<'_> {
         let slot = workers.slot(Work::Mount, || account.users()).await;
         let _in_flight = InFlight::mark(&resource.warming, nodes);
         workers.run(&slot, &account.any_access(), job, Vec::new()).await?;
-        account.measure(Measurement::Prefetched(Prefetcher::Scan, Stage::Memory, bytes));
+        account.measure(Measurement::Prefetched(prefetcher, Stage::Memory, bytes));
         Ok(())
     }
 }

@@ -224,7 +224,7 @@ impl Archive {
     }
 
     /// Whether tasks keep to a profile, which knows their next reads better than any other prefetcher does.
-    fn follows_profile(&self) -> bool {
+    pub fn follows_profile(&self) -> bool {
         self.with_replay(|replay| replay.is_followed()).unwrap_or(false)
     }
 

@@ -36,6 +36,8 @@ pub enum Prefetcher {
     ClassPath,
     /// A container's other small files.
     Entries,
+    /// The small members of a directory in which several have been read.
+    Siblings,
     /// All members of an archive of which many have been read.
     Scan,
 }

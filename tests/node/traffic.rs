@@ -68,7 +68,7 @@ fn is_in_memory(member: &std::path::Path) -> bool {
 }
 
 #[test]
-fn a_task_that_reads_many_members_finds_the_rest_in_memory() {
+fn members_that_a_task_is_likely_to_read_are_in_memory_first() {
     if !needs(&["zip", "fincore"]) || !needs_root() {
         return;
     }
@@ -81,10 +81,11 @@ fn a_task_that_reads_many_members_finds_the_rest_in_memory() {
     let cat =
         |members: &str| [&lazy, &demand].map(|workdir| node.sh(&format!("cat {members}")).current_dir(workdir).ok());
     cat("e/30/03 e/30/04");
+    eventually("the directory's other members are read", || is_in_memory(&lazy.join("e/30/19")));
     assert!(!is_in_memory(&lazy.join("e/59/19")));
     cat("e/[01]?/*");
     eventually("a scan brings all members", || is_in_memory(&lazy.join("e/59/19")));
-    assert!(!is_in_memory(&demand.join("e/59/19")));
+    assert!(!is_in_memory(&demand.join("e/30/19")) && !is_in_memory(&demand.join("e/59/19")));
     let expected = node.sh("cat e/*/*").ok();
     assert_eq!(cat("e/*/*"), [expected.clone(), expected]);
 }

@@ -90,14 +90,15 @@ fn a_table_reads_back_as_it_was_written() {
 }
 
 #[test]
-fn nodes_know_their_paths() {
+fn nodes_know_their_places_and_paths() {
     let tree = Tree::of(&sample()).unwrap();
     let children: Vec<Child> = tree.walk().map(Result::unwrap).collect();
     let names: Vec<_> = children.iter().map(|child| String::from_utf8_lossy(&child.name)).collect();
     assert_eq!(names, ["d", "e", "replaced", "hard", "huge", "link", "sparse"]);
     assert_eq!(tree.path(children[1].index).unwrap().unwrap(), b"d/e");
+    assert_eq!(tree.place(children[5].index).unwrap(), Some((Tree::ROOT, 2)));
     let replaced = children[2].index - 1;
-    assert_eq!(tree.path(replaced).unwrap(), None);
+    assert_eq!((tree.place(replaced).unwrap(), tree.path(replaced).unwrap()), (None, None));
     assert_eq!(tree.member_in(&tree.span(1).unwrap()), "huge");
     assert!([&b"a"[..], b"e", b"z"].iter().all(|name| tree.lookup(Tree::ROOT, name).unwrap().is_none()));
     let Body::File(Data::Sparse(_, extents)) = &children[6].node.body else { panic!() };

@@ -222,6 +222,18 @@ impl Tree {
         std::iter::from_fn(next).take(self.contents.header.count(Section::Links) as usize)
     }
 
+    /// The directory that holds a node and its position there, unless it is the root or a later member replaced it.
+    pub fn place(&self, index: u32) -> Result<Option<(u32, u32)>> {
+        let (_, position) = self.read_node(index)?;
+        if position == NO_LINK {
+            return Ok(None);
+        }
+        let directory = self.link(position)?.directory.get();
+        let siblings = self.links_of(directory)?;
+        self.require(siblings.contains(&position))?;
+        Ok(Some((directory, position - siblings.start)))
+    }
+
     /// A node's path from the root, if it has one that is short enough for the kernel.
     pub fn path(&self, mut index: u32) -> Result<Option<Vec<u8>>> {
         let (mut names, mut length) = (Vec::new(), 0);
