@@ -113,18 +113,20 @@ fn await_survivors(
         leftovers.is_ok_and(|leftovers| !leftovers.is_empty())
     };
     let may_make_output = || output.is_some() || family.works_in(&container.workdir) || has_output();
-    if !family.has_survivors() || !may_make_output() {
-        return Ok(());
-    }
-    let halfway = SystemTime::now() + output::WRITER_TIMEOUT / 2;
-    if family.await_survivors(output::WRITER_TIMEOUT) {
+    if !family.has_survivors() {
         return Ok(());
     }
     let hint = "If they make output, have the task `wait` for them";
-    let open = || family.file_being_written_in(&container.workdir).filter(|_| !container.entries.is_empty());
-    if let Some(file) = open().or_else(|| changed_since(halfway, &container.workdir)) {
-        let message = format!("The task left processes running, and one is still writing `{}`", file.display());
-        return Err(Fault::other(message).hint(hint));
+    if may_make_output() {
+        let halfway = SystemTime::now() + output::WRITER_TIMEOUT / 2;
+        if family.await_survivors(output::WRITER_TIMEOUT) {
+            return Ok(());
+        }
+        let open = || family.file_being_written_in(&container.workdir).filter(|_| !container.entries.is_empty());
+        if let Some(file) = open().or_else(|| changed_since(halfway, &container.workdir)) {
+            let message = format!("The task left processes running, and one is still writing `{}`", file.display());
+            return Err(Fault::other(message).hint(hint));
+        }
     }
     terminal::warning("The task left processes running. They lose its working directory and its entries now");
     terminal::note(&format!("hint: {hint}"));

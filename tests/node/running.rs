@@ -219,6 +219,9 @@ fn output_that_a_process_makes_after_the_task_is_awaited_or_fails_the_run() {
     run("late", "(sleep 0.5; echo computed > result) &").ok();
     assert_eq!(fs::read_to_string(node.path("late/result")).unwrap(), "computed\n");
 
+    // What looks like a daemon is not waited for, but it is mentioned.
+    node.sh("sidefs run -- sh -c 'cd /; sleep 20 > /dev/null 2>&1 &'").exits(0).says(&["left processes running"]);
+
     let outcome = run("cut", "exec > result 2> /dev/null; sleep 60 & echo $!").exits(125);
     signal(fs::read_to_string(node.path("cut/result")).unwrap().trim().parse().unwrap(), Signal::KILL);
     outcome.says(&["still writing `result`"]);
