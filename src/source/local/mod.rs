@@ -3,6 +3,7 @@
 //! Two things set a file system apart from a server. Any call may block for ever, so each runs on one of the
 //! [`threads`] of its [`place`]. And a file can change while its times stay the same, which [`trust`] deals with.
 
+mod acl;
 mod place;
 mod reader;
 mod threads;

@@ -11,11 +11,10 @@ use rustix::fs::{FileType, OFlags};
 
 use super::threads::Thread;
 use super::trust::Trust;
-use super::{Local, entries_of, real_path, version_of};
+use super::{Local, acl, entries_of, real_path, version_of};
 use crate::error::{Fault, Result};
 use crate::resource::encode_name;
 use crate::source::{Listed, ListedKind, MAX_LISTED, Probe, listing_etag};
-use crate::sys::by_descriptor;
 use crate::text;
 
 /// `file` is the source itself. The probe may be used from the returned moment on, or at once if there is none.
@@ -166,8 +165,7 @@ fn closed(path: &Path, file: &File, metadata: &Metadata, needed: u32) -> Option<
     if metadata.mode() & needed != needed || metadata.mode() >> 3 & needed != needed {
         return Some(format!("`{}` has mode {:04o}", path.display(), metadata.mode() & 0o7777));
     }
-    let acl = rustix::fs::getxattr(by_descriptor(file), "system.posix_acl_access", &mut [0u8; 0]);
-    acl.is_ok().then(|| format!("`{}` has an ACL", path.display()))
+    acl::exists(file).then(|| format!("`{}` has an ACL", path.display()))
 }
 
 /// A `..` after a name could climb out of wherever that name leads.
