@@ -73,8 +73,13 @@ impl Status {
     }
 
     /// A process whose first thread has exited lives on in its others.
-    pub fn has_wholly_exited(&self) -> bool {
+    fn has_wholly_exited(&self) -> bool {
         self.has_exited() && self.number("Threads:").is_none_or(|threads: u32| threads <= 1)
+    }
+
+    /// A process gives up its memory early in its exit, and only then waits for its mappings to be written.
+    pub fn is_exiting(&self) -> bool {
+        self.words("VmSize:").next().is_none()
     }
 
     pub fn has_fatal_signal(&self) -> bool {

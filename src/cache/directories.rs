@@ -10,6 +10,8 @@ use crate::resource::Namespace;
 pub const ROOT_INODE: u64 = 1;
 /// Set in the inode number of each of these directories but the root, and in no resource's.
 pub const DIRECTORY_TAG: u64 = 1 << 62;
+/// The inode numbers of a resource have its serial above this many bits.
+pub const INDEX_BITS: u32 = 27;
 
 #[derive(Clone)]
 pub struct Directory {

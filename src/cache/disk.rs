@@ -69,7 +69,7 @@ pub struct Disk {
     root: PathBuf,
     pub(super) epoch: Epoch,
     device: u64,
-    floor: u64,
+    pub floor: u64,
     pub(super) reserved: AtomicU64,
     failed: AtomicBool,
     trials: Trials,

@@ -51,7 +51,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use directories::{DIRECTORY_TAG, Directories, Directory, directory_inode};
+pub use directories::{DIRECTORY_TAG, Directories, Directory, INDEX_BITS, directory_inode};
 pub use disk::{Disk, Room, boot_id};
 pub use disks::Disks;
 pub use inspect::{MAX_LINKS, Member};

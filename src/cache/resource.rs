@@ -170,12 +170,17 @@ impl Resource {
     }
 
     /// Makes the check that [`Self::is_unchecked`] tells of, if all of the member has arrived or is waited for.
-    pub async fn check_member(self: &Arc<Self>, node: u32, awaiting: Awaiting) -> Result<()> {
+    /// Returns whether the member has now passed it.
+    pub async fn check_member(self: &Arc<Self>, node: u32, awaiting: Awaiting) -> Result<bool> {
         let archive = self.load_content().await?.into_archive()?;
-        let Some(tree) = self.read_disk(|it| it.content()?.into_archive()?.cached_tree()).await? else { return Ok(()) };
+        let tree = match archive.loaded_tree() {
+            None => self.read_disk(|it| it.content()?.into_archive()?.cached_tree()).await?,
+            loaded => loaded,
+        };
+        let Some(tree) = tree else { return Ok(false) };
         match tree.query(move |tree| tree.node(node)).await?.body {
             Body::File(Data::InPlace(span)) => archive.check_member(&tree, span, awaiting).await,
-            _ => Ok(()),
+            _ => Ok(true),
         }
     }
 

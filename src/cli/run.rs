@@ -59,7 +59,7 @@ pub fn run(client: &Client, arguments: RunArguments, name_node: bool) -> Result<
     let has_exited_0 = outcome.as_ref().is_ok_and(ExitStatus::success);
     let has_output_at_stake = has_exited_0 && !keep && !leftovers.discard;
     let unfinished =
-        has_output_at_stake.then(|| await_survivors(client, &container, &family, output.as_ref()).err()).flatten();
+        has_output_at_stake.then(|| await_survivors(client, &container, &family, output.is_some()).err()).flatten();
     let Verdict { mut problems, is_replaced } = verdict::collect(client, &container, has_exited_0);
     problems.extend(unfinished.map(Problem::new));
     // Another container may have taken the id, and with it the targets of the links.
@@ -102,17 +102,12 @@ fn other_account(user: Option<&str>) -> Result<Option<Account>> {
 
 /// Processes that outlive the task may still be making its output from its entries, so they are given a moment.
 /// Fails if one is still writing then, since it is about to lose its directory and its output may never be whole.
-fn await_survivors(
-    client: &Client,
-    container: &ContainerView,
-    family: &Family,
-    output: Option<&Destination>,
-) -> Result<()> {
+fn await_survivors(client: &Client, container: &ContainerView, family: &Family, expects_output: bool) -> Result<()> {
     let has_output = || {
         let leftovers = client.ask::<Vec<OsString>>(&Request::Leftovers { id: container.id.clone() });
         leftovers.is_ok_and(|leftovers| !leftovers.is_empty())
     };
-    let may_make_output = || output.is_some() || family.works_in(&container.workdir) || has_output();
+    let may_make_output = || expects_output || family.works_in(&container.workdir) || has_output();
     if !family.has_survivors() {
         return Ok(());
     }
@@ -122,6 +117,7 @@ fn await_survivors(
         if family.await_survivors(output::WRITER_TIMEOUT) {
             return Ok(());
         }
+        // Delivery looks after a file that is merely open. Its writer is at risk only if it has entries to lose.
         let open = || family.file_being_written_in(&container.workdir).filter(|_| !container.entries.is_empty());
         if let Some(file) = open().or_else(|| changed_since(halfway, &container.workdir)) {
             let message = format!("The task left processes running, and one is still writing `{}`", file.display());

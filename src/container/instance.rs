@@ -94,9 +94,11 @@ impl Container {
         self.lock_live().map(|state| state.record.unchecked.clone()).unwrap_or_default()
     }
 
-    /// Whether a task that it knows of has yet to get its verdict.
-    pub fn is_running(&self) -> bool {
-        self.state.lock().record.is_running()
+    /// Notes that the member `inode` has passed its check.
+    pub fn note_checked(&self, inode: u64) {
+        if let Ok(mut state) = self.lock_live() {
+            state.record.unchecked.remove(&inode);
+        }
     }
 
     pub(super) fn existed_at(&self, time: Instant) -> bool {

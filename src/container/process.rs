@@ -4,8 +4,9 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
+
+use crate::procfs::{Exit, Status};
 
 /// A process, known by its id and its start time, since ids are reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +31,11 @@ impl Process {
         *self == Self::UNSEEN || Self::find(self.pid) == Some(*self)
     }
 
+    /// Whether nothing can change its exit status any more.
+    pub fn is_ending(&self) -> bool {
+        !self.exists() || Status::of(self.pid).is_none_or(|status| status.is_exiting() || status.has_fatal_signal())
+    }
+
     pub(super) fn root(&self) -> Option<OwnedFd> {
         let root = rustix::fs::open(format!("/proc/{}/root", self.pid), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         root.ok().filter(|_| self.exists())
@@ -37,17 +43,13 @@ impl Process {
 
     pub(super) async fn exited(self) {
         loop {
-            let handle = Pid::from_raw(self.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-            if !self.exists() {
-                return;
-            }
-            if let Some(handle) = handle
-                && crate::sys::readable(handle).await.is_ok()
-            {
-                return;
-            }
-            // No pidfd could be opened, for lack of descriptors or before Linux 5.3, so the process is polled.
-            if crate::procfs::Status::of(self.pid).is_some_and(|status| status.has_wholly_exited()) {
+            let exit = Exit::of(self.pid);
+            let has_come = match exit {
+                _ if !self.exists() => true,
+                Ok(Exit::Pidfd(descriptor)) => crate::sys::readable(descriptor).await.is_ok(),
+                polled => polled.is_ok_and(|exit| exit.comes_within(Duration::ZERO)),
+            };
+            if has_come {
                 return;
             }
             tokio::time::sleep(Duration::from_secs(1)).await;

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::failures::Failures;
 use super::record::Record;
 use super::workdir::{self, Draft};
-use super::{Bound, Container, ContainerState, Containers, Ending, Leftovers, LinkInto};
+use super::{Bound, Container, ContainerState, Containers, Ending, Leftovers, LinkInto, Process};
 use crate::cache::{Hold, Requester};
 use crate::error::Result;
 use crate::text;
@@ -29,7 +29,7 @@ impl Containers {
         let replaced = state.holds.iter().chain(&state.retired).map(|hold| hold.resource.record.id.clone());
         let old_directory = old.link_into.as_ref().map(|old| &old.directory);
         // A scheduler's container starts afresh for its next task. One whose task still runs keeps its verdict.
-        let is_running = old.is_running();
+        let is_running = old.processes().any(Process::exists);
         let record = Record {
             failures: if is_running { old.failures.clone() } else { Failures::default() },
             unchecked: if is_running { old.unchecked.clone() } else { Default::default() },
@@ -84,10 +84,13 @@ impl Containers {
     }
 
     /// Lets go of replaced resources once the kernel has forgotten them, which it does when nothing has them open.
+    /// One that the verdict may have to fetch from stays.
     pub(super) fn release_retired(&self, state: &mut ContainerState) {
         let mut seen: std::collections::HashSet<u64> =
             state.holds.iter().map(|hold| hold.resource.record.serial).collect();
-        let in_use = |hold: &Hold| hold.resource.kernel_references.any();
+        let in_use = |Hold { resource, .. }: &Hold| {
+            resource.kernel_references.any() || state.record.awaits_check_of(resource.record.serial)
+        };
         state.retired.retain(|hold| seen.insert(hold.resource.record.serial) && in_use(hold));
         // While a container has it as an entry, pruning would only slow that container down.
         for hold in state.retired.iter().filter(|hold| hold.retire()) {

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::failures::{Failure, Failures};
 use super::readers::Roots;
 use super::{Process, workdir};
-use crate::cache::Disk;
+use crate::cache::{Disk, INDEX_BITS};
 use crate::error::{Fault, Result};
 use crate::resource::{FetchMode, Kind, Namespace, Uri};
 use crate::stored::{self, Parsed};
@@ -94,8 +94,13 @@ impl Record {
         modes.find(|mode| *mode != FetchMode::Demand).unwrap_or(FetchMode::Demand)
     }
 
-    pub(super) fn is_running(&self) -> bool {
-        self.maker.iter().chain(&self.watched).chain(&self.guarded).any(Process::exists)
+    /// Whether its verdict may have to fetch the rest of a member of the resource with this serial.
+    pub(super) fn awaits_check_of(&self, serial: u64) -> bool {
+        self.unchecked.iter().any(|(inode, mode)| inode >> INDEX_BITS == serial && *mode != FetchMode::Demand)
+    }
+
+    pub(super) fn processes(&self) -> impl Iterator<Item = &Process> {
+        self.watched.iter().chain(&self.maker).chain(&self.guarded)
     }
 
     pub(super) fn roots(&self) -> Roots {

@@ -64,8 +64,7 @@ impl Containers {
         if record.boot != self.boot || record.mount != self.mount {
             record.finished = Some(Timestamp::UNIX_EPOCH);
         }
-        let processes = record.watched.iter().chain(&record.maker).chain(&record.guarded);
-        let root = processes.filter(|_| record.foreign_root).find_map(Process::root);
+        let root = record.processes().filter(|_| record.foreign_root).find_map(Process::root);
         let access = Access { identity: Arc::new(record.identity.clone()), root: root.map(Arc::new) };
         let holding = record.finished.is_none() || !self.cache.config.debug_delay.is_zero();
         let hold = |id: &str, fetch| self.cache.hold(&self.cache.by_id(id).filter(|_| holding)?, &access, fetch);

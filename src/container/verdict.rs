@@ -7,16 +7,20 @@
 //! task's first failure and then kills it.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::failures::{Attempt, Failure, Failures};
-use super::readers::{Attribution, Reader};
+use super::readers::{Attribution, Reader, Roots};
 use super::{Container, ContainerState, Containers, Problem, Process};
 use crate::cache::Resource;
 use crate::error::{Fault, Result};
 use crate::resource::FetchMode;
+
+/// How long an error is held back for a guard to kill its task.
+pub const GUARD_TIMEOUT: Duration = Duration::from_secs(10);
+pub const GUARD_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The failed attempts of all live containers, by inode. Every request consults it, so it never waits for a disk.
 #[derive(Default)]
@@ -151,6 +155,24 @@ impl Containers {
             let failure = Failure { attempt: None, resource: None, fault, tasks: roots.guarded };
             self.change_failures(container, |failures| failures.add(failure));
         }
+    }
+
+    /// Has the guards kill those tasks whose scheduler takes their own exit status, and waits until they have.
+    /// Returns whether there are any.
+    pub fn stop_tasks(&self, container: &Container, fault: Fault) -> bool {
+        let Roots { makers, guarded: mut tasks } = container.roots.lock().clone();
+        // The maker of a container asks for the verdict itself.
+        tasks.retain(|task| !makers.contains(task) && task.exists());
+        if tasks.is_empty() {
+            return false;
+        }
+        let failure = Failure { attempt: None, resource: None, fault, tasks: tasks.clone() };
+        self.change_failures(container, |failures| failures.add(failure));
+        let started = Instant::now();
+        while started.elapsed() < GUARD_TIMEOUT && !tasks.iter().all(Process::is_ending) {
+            std::thread::sleep(GUARD_POLL_INTERVAL);
+        }
+        true
     }
 
     /// From now on, a guard waits for the failures of `task`.

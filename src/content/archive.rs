@@ -161,6 +161,11 @@ impl Archive {
         Ok(tree)
     }
 
+    /// The member table, if it is in memory.
+    pub fn loaded_tree(&self) -> Option<Arc<Tree>> {
+        self.table.loaded()
+    }
+
     /// The member table, if having it takes no fetch. This may wait for the disk.
     pub fn cached_tree(&self) -> Result<Option<Arc<Tree>>> {
         self.table.cached()
@@ -202,10 +207,11 @@ impl Archive {
     }
 
     /// Makes the check that [`Self::is_unchecked`] tells of, if all of the member has arrived or is waited for.
-    pub async fn check_member(&self, tree: &Arc<Tree>, span: u32, awaiting: Awaiting) -> Result<()> {
+    /// Returns whether the member has now passed it.
+    pub async fn check_member(&self, tree: &Arc<Tree>, span: u32, awaiting: Awaiting) -> Result<bool> {
         let member = InPlace::find(&self.spans, tree, span).await?;
         member.wait(awaiting).await?;
-        member.check_if_arrived().await
+        member.check_if_arrived().await.map(|()| member.has_passed())
     }
 
     /// Returns what was read since the last call, or `None` if this is the first.

@@ -62,6 +62,10 @@ impl<'a> InPlace<'a> {
         self.check_if_arrived().await.map(|()| bytes)
     }
 
+    pub fn has_passed(&self) -> bool {
+        self.spans.is_inflated(&self.numbered.span)
+    }
+
     /// Waits for all of the member, if `awaiting` says so and its CRC has not passed.
     pub async fn wait(&self, awaiting: Awaiting) -> Result<()> {
         let Numbered { number, span } = &self.numbered;
@@ -70,7 +74,7 @@ impl<'a> InPlace<'a> {
             Awaiting::IfServed => self.spans.may_have_served(*number),
             Awaiting::Always => true,
         };
-        if is_due && !self.spans.is_inflated(span) {
+        if is_due && !self.has_passed() {
             self.spans.check(*number)?;
             self.spans.wait_for_input(self.tree, span, Reader::Task).await?;
         }
@@ -80,7 +84,7 @@ impl<'a> InPlace<'a> {
     /// Checks the member's CRC, if that is still to do and needs no fetch.
     pub async fn check_if_arrived(&self) -> Result<()> {
         let (spans, Numbered { number, span }) = (self.spans, &self.numbered);
-        if !spans.is_inflated(span) && spans.raw.cached.covers(&span.raw, Level::Written) {
+        if !self.has_passed() && spans.raw.cached.covers(&span.raw, Level::Written) {
             retrying(|| spans.extract(self.tree, &self.numbered)).await?;
         }
         spans.check(*number)

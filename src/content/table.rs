@@ -104,12 +104,14 @@ impl MemberTable {
         if self.awaits_directory_digest() {
             return Ok(None);
         }
-        if let Stage::Loaded { tree, .. } = &*self.stage.lock()
-            && !tree.is_damaged()
-        {
-            return Ok(Some(tree.clone()));
+        self.loaded().map_or_else(|| Ok(self.read_stored()?.map(Arc::new)), |tree| Ok(Some(tree)))
+    }
+
+    pub fn loaded(&self) -> Option<Arc<Tree>> {
+        match &*self.stage.lock() {
+            Stage::Loaded { tree, .. } if !tree.is_damaged() => Some(tree.clone()),
+            _ => None,
         }
-        Ok(self.read_stored()?.map(Arc::new))
     }
 
     pub async fn get(self: &Arc<Self>) -> Result<Arc<Tree>> {

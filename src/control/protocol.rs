@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cache::{Progress, State};
 use crate::container::{Job, Leftovers, LinkInto, Process};
+use crate::error::Fault;
 use crate::resource::{Kind, Visibility};
 
 pub const PROTOCOL: u32 = 1;
@@ -159,6 +160,12 @@ pub enum Request {
     MakeRoom {
         directory: PathBuf,
         bytes: u64,
+    },
+    /// `bool`. From the supervisor, when a mapping's pages cannot be written. It stops those tasks of the container
+    /// whose verdict nobody will collect, and says whether there are any.
+    StopTasks {
+        id: String,
+        fault: Fault,
     },
     /// The path of the binary that now serves. The supervisor answers, once it does.
     Reload {

@@ -106,10 +106,8 @@ impl Service {
                 let requester = caller.requester(Owner { user, ..owner }, &container.app())?;
                 containers.check_leftovers(&container, leftovers)?;
                 let bound = self.bind(&job, &requester, caller, connection)?;
-                if container.is_running() {
-                    // The old entries cannot be fetched afterwards. What fails here fails again for the verdict.
-                    self.wait(connection, fs::check_members(&self.cache, containers, &container, true).map(Ok))?;
-                }
+                // An old entry stays held if one of its members is still unchecked after this.
+                self.wait(connection, fs::check_members(&self.cache, containers, &container, false).map(Ok))?;
                 let ending = containers.rebind(&container, &requester, bound, link_into, leftovers)?;
                 self.cache.trim();
                 with_descriptor(ending)
@@ -164,6 +162,10 @@ impl Service {
                 let disks = self.cache.disks.iter().filter(|disk| disk.directory == directory);
                 disks.for_each(|disk| self.cache.free(disk, bytes, ""));
                 plain(())
+            }
+            Request::StopTasks { id, fault } => {
+                caller.require_administrator("stop tasks")?;
+                plain(containers.stop_tasks(&*self.container(&id, caller)?, fault))
             }
             Request::Reload { binary } => {
                 caller.require_administrator("reload it")?;

@@ -7,10 +7,8 @@
 
 use fuser::INodeNo;
 
-use crate::cache::{DIRECTORY_TAG, directory_inode};
+use crate::cache::{DIRECTORY_TAG, INDEX_BITS, directory_inode};
 use crate::resource::Namespace;
-
-const INDEX_BITS: u32 = 27;
 
 /// What an inode number names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

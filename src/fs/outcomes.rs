@@ -16,13 +16,10 @@ use super::layout::Inode;
 use super::view::Denial;
 use super::{Area, errno};
 use crate::cache::{Cache, Stage};
-use crate::container::{Action, Attempt, Containers, Reader};
+use crate::container::{Action, Attempt, Containers, GUARD_POLL_INTERVAL, GUARD_TIMEOUT, Reader};
 use crate::error::Fault;
 use crate::procfs::Status;
 
-/// How long an error is held back for a guard to kill the reader.
-const GUARD_TIMEOUT: Duration = Duration::from_secs(10);
-const GUARD_POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// Time for a reader to take its bytes from the page cache before they are dropped. It also bounds what a standing
 /// failure costs the other readers of that page: one trip to the server in each such interval.
 const DROP_DELAY: Duration = Duration::from_millis(5);

@@ -125,10 +125,10 @@ fn lifetime(found: &Found) -> &'static Duration {
 
 /// A name that the kernel may not remember is looked up by each process that uses it, and so shows who does.
 fn name_lifetime(outcomes: &Outcomes, parent: INodeNo, name: &[u8], found: &Found) -> Duration {
-    if found.unchecked || outcomes.awaits_lookup(parent, name) {
+    if outcomes.awaits_lookup(parent, name) {
         return Duration::ZERO;
     }
-    found.name_lifetime.unwrap_or(*lifetime(found))
+    found.name_lifetime.unwrap_or(FOREVER).min(*lifetime(found))
 }
 
 /// Notes that the kernel has been given `inode`, if it is a resource's own directory.

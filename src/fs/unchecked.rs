@@ -82,6 +82,7 @@ pub async fn check_members(
                 let step = format!("Cannot check the CRC of what the task read from `{}`", resource.record.name());
                 obstacles.push(Problem::new(fault.during(step)));
             }
+            Ok(true) => container.note_checked(inode),
             _ => {}
         }
     }

@@ -1,5 +1,6 @@
 //! The process that owns a node's mounts, its locks and its working directories.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
@@ -15,6 +16,7 @@ use super::mounts::NodeDirectory;
 use super::{Settings, start_logging, stop_signals};
 use crate::cache::Disk;
 use crate::config::Config;
+use crate::container::GUARD_TIMEOUT;
 use crate::control::{Client, Request};
 use crate::error::{During, Fault, Result};
 use crate::fs::Area;
@@ -189,6 +191,11 @@ impl Supervisor {
         rustix::process::umask(0.into());
 
         let server = Client::new(settings.directory.clone(), None);
+        let client = server.clone();
+        let stop_tasks = Box::new(move |id: &OsStr, fault| {
+            let request = Request::StopTasks { id: id.to_string_lossy().into_owned(), fault };
+            client.ask_fully(&request, Some(2 * GUARD_TIMEOUT)).is_ok_and(|answer| answer.value)
+        });
         let make_room = Arc::new(move |disk: &Disk, bytes| {
             let request = Request::MakeRoom { directory: disk.directory.clone(), bytes };
             let _ = server.ask_fully::<()>(&request, Some(MAKE_ROOM_TIMEOUT));
@@ -200,6 +207,7 @@ impl Supervisor {
             passthrough: containers.kernel_init.has_passthrough(),
             memory: settings.config.scratch_memory.0,
             make_room,
+            stop_tasks,
         })?;
         let (stop, adapter) = (Arc::new(Stop::default()), Adapter(scratch.clone()));
         let unmounted = stop.clone();

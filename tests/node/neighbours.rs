@@ -514,6 +514,35 @@ with mmap.mmap(file, 0) as pages: pages[:] = b'x' * len(pages)";
 }
 
 #[test]
+fn a_slurm_task_whose_mapped_page_is_refused_is_killed_or_keeps_it() {
+    let Some((node, _disk)) = node_on_disk("32M", "", "") else { return };
+    node.write("entry", "x");
+    let run = |job: u32, program: &str| {
+        node.write("task.py", format!("{PRELUDE}{program}"));
+        let prolog = format!("eval \"$(sidefs slurm task-prolog --job {job} --task $$)\"");
+        let task = format!("{prolog}; cd $SIDEFS_WORKDIR; exec python3 $0");
+        node.sh(&format!("SIDEFS_MANIFEST=$(sidefs manifest --files entry) sh -c '{task}' $PWD/task.py || exit $?"))
+    };
+    let epilog = |job: u32| node.sh(&format!("sidefs slurm epilog --job {job} --node n0 --job-directory $PWD"));
+
+    // Its exit status is settled before the page is written.
+    let exiting = "
+file = os.open('small', os.O_CREAT | os.O_RDWR); os.ftruncate(file, 4096)
+ballast = os.open('ballast', os.O_CREAT | os.O_WRONLY); os.unlink('ballast')
+until_refused(errno.ENOSPC, lambda _: os.write(ballast, bytes(4096)))
+pages = mmap.mmap(file, 0); pages[:4] = b'kept'; os._exit(0)";
+    assert_eq!(run(1, exiting).run().code, 0);
+    epilog(1).ok();
+    assert_eq!(node.sh("head -c 4 sidefs-slurm-1*/n0/small").ok(), "kept");
+
+    let running = "
+file = os.open('big', os.O_CREAT | os.O_RDWR); os.ftruncate(file, 40 << 20)
+with mmap.mmap(file, 0) as pages: pages[:] = b'x' * len(pages)";
+    let killed = run(2, running).run().says(&["Cannot store a mapped file", "no space left"]);
+    assert_eq!(killed.code, 128 + libc::SIGKILL);
+}
+
+#[test]
 fn memory_bounds_the_files_in_use_and_not_those_on_the_disk() {
     if !needs_root() || !needs(&["python3"]) {
         return;

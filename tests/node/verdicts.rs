@@ -361,6 +361,12 @@ fn the_wait_for_a_sound_members_crc_holds_up_no_neighbour_and_outlasts_a_rebind(
     };
     let (rebound, _origin) = options(Link { per_connection: 10e6, total: 20e6, ..Link::STORE });
     node.sh(&format!("sidefs run {rebound} --id c -- sh -c 'head -c 9 z/big; sidefs container rebind c'")).ok();
+    // The member is opened before the rebind, and first read after it.
+    let (late, _origin) = options(Link { per_connection: 4e6, total: 8e6, ..Link::STORE });
+    node.sh(&format!(
+        "sidefs run {late} --id c -- sh -c '{{ sidefs container rebind c; head -c 9; }} < z/big; sleep 3'"
+    ))
+    .ok();
 
     // This link would take minutes for the member.
     let (endless, _origin) = options(Link { per_connection: 1e5, total: 4e5, ..Link::STORE });

@@ -22,7 +22,6 @@ use super::listing::Listing;
 use super::reply::{Reply, errno_of};
 use super::workdir::Workdir;
 use super::{Refusal, Scratch, misses, refusal};
-use crate::error::Fault;
 use crate::fs::{Area, session};
 use crate::sys::by_descriptor;
 
@@ -40,13 +39,6 @@ fn caller(request: &Request) -> u32 {
 fn opener(request: &Request, flags: OpenFlags) -> Opener {
     let flags = OFlags::from_bits_retain(flags.0 as u32) & (OFlags::RWMODE | OFlags::TRUNC | OFlags::EXCL);
     Opener { is_root: caller(request) == 0, flags: flags | OFlags::CLOEXEC }
-}
-
-/// Turns the failure of a write from a mapping's pages into a loss, since the task cannot be told of it.
-fn as_loss(error: io::Error) -> io::Error {
-    let own = |error: io::Error| Refusal::of(error.raw_os_error().unwrap_or(libc::EIO), Fault::from(error));
-    let Refusal { errno, fault, .. } = error.downcast().unwrap_or_else(own);
-    Refusal::loss(errno, fault.during("What the task wrote to a mapped file was lost")).into()
 }
 
 /// The handle's listing, which `list` makes at the first read.
@@ -344,10 +336,9 @@ impl Filesystem for Adapter {
         }
         let Some((workdir, call)) = self.begin(inode, reply) else { return };
         let is_mapped = flags.contains(WriteFlags::FUSE_WRITE_CACHE);
-        let write = move |workdir: &Workdir, data: &[u8]| match workdir.write(handle, offset, data) {
-            Ok(()) => Ok(data.len() as u32),
-            Err(error) if is_mapped => Err(as_loss(error)),
-            Err(error) => Err(error),
+        let write = move |workdir: &Workdir, data: &[u8]| {
+            let write = if is_mapped { Workdir::write_back } else { Workdir::write };
+            write(workdir, handle, offset, data).map(|()| data.len() as u32)
         };
         if let Some(_permit) = self.0.executor.try_inline() {
             return complete(&workdir, call, |_| write(&workdir, data));

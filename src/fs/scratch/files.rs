@@ -13,10 +13,12 @@ use rustix::io::Errno;
 use super::nodes::Descriptor;
 use super::passthrough::{self, Unchecked};
 use super::quota::Usage;
+use super::refusal::Refusal;
 use super::rights;
 use super::share::Claim;
 use super::workdir::{ONE_INODE, Workdir};
 use crate::cache::Room;
+use crate::error::Fault;
 use crate::sys::by_descriptor;
 
 /// Space is allocated in steps, each checked, so that calls made at once cannot all count on the same room.
@@ -38,6 +40,11 @@ impl Open {
     /// Brings the file's usage up to date.
     pub fn measure(&self) -> io::Result<Metadata> {
         self.file().metadata().inspect(|metadata| self.usage.observe(metadata))
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
+        self.file().write_all_at(data, offset)?;
+        self.measure().map(drop)
     }
 }
 
@@ -169,8 +176,24 @@ impl Workdir {
     pub fn write(&self, handle: FileHandle, offset: u64, data: &[u8]) -> io::Result<()> {
         let open = self.handle(handle)?;
         self.quota.admit(Room::of_bytes(data.len() as u64))?;
-        open.file().write_all_at(data, offset)?;
-        open.measure().map(drop)
+        open.write(offset, data)
+    }
+
+    /// Writes pages of a mapping. No task hears of a failure here, so that is a loss, which `run` reports.
+    ///
+    /// A task without a `run` is killed instead. That comes too late for one that is already exiting, so its pages are
+    /// still written, within an overdraft.
+    pub fn write_back(&self, handle: FileHandle, offset: u64, data: &[u8]) -> io::Result<()> {
+        let Err(error) = self.write(handle, offset, data) else { return Ok(()) };
+        let own = |error: io::Error| Refusal::of(error.raw_os_error().unwrap_or(libc::EIO), Fault::from(error));
+        let Refusal { errno, fault, .. } = error.downcast().unwrap_or_else(own);
+        if (self.scratch.stop_tasks)(&self.name, fault.clone().during("Cannot store a mapped file"))
+            && self.quota.may_overdraw(data.len() as u64)
+            && self.handle(handle).and_then(|open| open.write(offset, data)).is_ok()
+        {
+            return Ok(());
+        }
+        Err(Refusal::loss(errno, fault.during("What the task wrote to a mapped file was lost")).into())
     }
 
     pub fn allocate(&self, handle: FileHandle, offset: u64, length: u64, mode: FallocateFlags) -> io::Result<()> {

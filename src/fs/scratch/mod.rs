@@ -61,6 +61,7 @@ use self::volume::Volume;
 use self::workdir::Workdir;
 use super::{Area, session};
 use crate::cache::{Disk, Room};
+use crate::error::Fault;
 pub use adapter::Adapter;
 pub use helper::run_helper;
 pub use misses::missed_names;
@@ -75,6 +76,8 @@ const INVALIDATION_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Asks for idle resources to be evicted from a disk until so many bytes fit.
 pub type MakeRoom = Arc<dyn Fn(&Disk, u64) + Send + Sync>;
+/// Asks for a container's tasks to be killed if nothing else can fail them. Returns whether it has such tasks.
+pub type StopTasks = Box<dyn Fn(&OsStr, Fault) -> bool + Send + Sync>;
 
 pub struct Setup {
     pub mount: PathBuf,
@@ -84,6 +87,7 @@ pub struct Setup {
     pub passthrough: bool,
     pub memory: u64,
     pub make_room: MakeRoom,
+    pub stop_tasks: StopTasks,
 }
 
 pub struct Scratch {
@@ -107,6 +111,7 @@ pub struct Scratch {
     passthrough: Option<Passthrough>,
     notifier: OnceLock<Notifier>,
     make_room: MakeRoom,
+    stop_tasks: StopTasks,
     log: Log,
     root: FileAttr,
 }
@@ -136,6 +141,7 @@ impl Scratch {
             passthrough: setup.passthrough.then(Passthrough::default),
             notifier: OnceLock::new(),
             make_room: setup.make_room,
+            stop_tasks: setup.stop_tasks,
             log: Log::start()?,
             root: FileAttr {
                 perm: 0o555,

@@ -145,6 +145,11 @@ impl Quota {
         if now.room.holds(wanted) { Ok(()) } else { Err(self.refusal(&now, wanted).into()) }
     }
 
+    /// Whether `bytes` would leave the user no further beyond their room than half of the floor.
+    pub fn may_overdraw(&self, bytes: u64) -> bool {
+        self.balance().is_ok_and(|now| now.room.bytes + i128::from(self.volume.disk.floor / 2) >= bytes.into())
+    }
+
     fn evict_until(&self, free_bytes: i128) -> io::Result<Balance> {
         (self.make_room)(&self.volume.disk, free_bytes.try_into().unwrap_or(u64::MAX));
         self.balance()
