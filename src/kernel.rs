@@ -93,16 +93,16 @@ fn stated_mount_id(handle: impl AsFd, kind: StatxFlags) -> Option<u64> {
 /// A number that changes when the file system of `directory` is mounted anew.
 ///
 /// Before Linux 6.8 a new mount tends to get the id of the last. But ext4 and XFS make a directory in sysfs each time,
-/// whose inode number is new.
-pub fn mount_instance(directory: &Path) -> std::io::Result<u64> {
+/// whose inode number is new. Other file systems have no such number there.
+pub fn mount_instance(directory: &Path) -> std::io::Result<Option<u64>> {
     use std::os::unix::fs::MetadataExt;
     let handle = File::from(rustix::fs::open(directory, HANDLE, Mode::empty())?);
     if let Some(id) = stated_mount_id(&handle, StatxFlags::from_bits_retain(libc::STATX_MNT_ID_UNIQUE)) {
-        return Ok(id);
+        return Ok(Some(id));
     }
     let device = handle.metadata()?.dev();
     let disk = std::fs::read_link(format!("/sys/dev/block/{}:{}", libc::major(device), libc::minor(device))).ok();
     let in_sysfs = |kind| Path::new("/sys/fs").join(kind).join(disk.as_ref()?.file_name()?).metadata().ok();
-    let serial = ["ext4", "xfs"].into_iter().find_map(in_sysfs).map_or(0, |found| found.ino());
-    Ok(serial << 32 | mount_id(&handle).unwrap_or(0))
+    let found = ["ext4", "xfs"].into_iter().find_map(in_sysfs);
+    Ok(found.map(|found| found.ino() << 32 | mount_id(&handle).unwrap_or(0)))
 }

@@ -5,6 +5,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use rustix::fs::StatVfs;
@@ -95,7 +96,8 @@ impl Disk {
             // Opened for writing, which NFS needs for an exclusive lock.
             let lock = File::options().append(true).create(true).open(root.join("lock"))?;
             match lock.try_lock() {
-                Ok(()) => Ok(Some(lock)),
+                // The time tells one holder of the lock from the next; see `epoch_of`.
+                Ok(()) => Ok(lock.set_modified(SystemTime::now()).map(|()| Some(lock))?),
                 Err(TryLockError::WouldBlock) => Ok(None),
                 Err(TryLockError::Error(error)) => Err(error.into()),
             }
@@ -105,11 +107,9 @@ impl Disk {
 
     pub fn open(directory: &Path, config: &Config) -> Result<Self> {
         let root = directory.join(FORMAT);
-        let mount_id = crate::kernel::mount_instance(&root)?;
-        let epoch = u128::from_str_radix(&text::fingerprint(&(boot_id()?, mount_id))?, 16).map_err(Fault::other)?;
+        let epoch = epoch_of(&root, crate::kernel::mount_instance(&root)?)?;
         let space = rustix::fs::statvfs(&root)?;
         let floor = config.min_free.map_or(DEFAULT_FLOOR.min(space.f_blocks * space.f_frsize / 20), |floor| floor.0);
-        let (directory, epoch) = (directory.to_owned(), Epoch(epoch));
         let device = root.metadata()?.dev();
         static NUMBERS: AtomicU64 = AtomicU64::new(0);
         let disk = Self {
@@ -118,7 +118,7 @@ impl Disk {
             threads: DiskThreads::of(epoch, &root),
             background: Arc::default(),
             last_room: Mutex::default(),
-            directory,
+            directory: directory.to_owned(),
             root,
             epoch,
             device,
@@ -283,4 +283,33 @@ impl Disk {
 
 pub fn boot_id() -> Result<String> {
     Ok(fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}
+
+/// Where the kernel cannot tell one mount from the next, each holder of the lock starts an epoch. The lock's open file
+/// keeps the file system mounted for as long as that lasts.
+fn epoch_of(root: &Path, mount: Option<u64>) -> Result<Epoch> {
+    let fingerprint = match mount {
+        Some(mount) => text::fingerprint(&(boot_id()?, mount))?,
+        None => text::fingerprint(&(boot_id()?, root, fs_err::metadata(root.join("lock"))?.modified()?))?,
+    };
+    u128::from_str_radix(&fingerprint, 16).map(Epoch).map_err(Fault::other)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unidentified_mount_has_a_new_epoch_for_each_holder_of_the_lock() {
+        let directory = tempfile::tempdir().unwrap();
+        let epochs = || [None, Some(7)].map(|mount| epoch_of(&directory.path().join(FORMAT), mount).unwrap());
+        // A process that another test is just starting may have the last lock open for a moment.
+        let lock = || std::iter::repeat_with(|| Disk::lock(directory.path()).unwrap()).flatten().next();
+        let held = lock();
+        let first = epochs();
+        assert!(Disk::lock(directory.path()).unwrap().is_none() && epochs() == first);
+        drop(held);
+        let _held = lock();
+        assert!(epochs()[0] != first[0] && epochs()[1] == first[1]);
+    }
 }

@@ -73,12 +73,11 @@ pub fn write(client: impl FnOnce() -> Result<Client>, arguments: IndexArguments)
 
 /// Lets only those read the index who can read the archive, since it shows the members' names.
 fn admit_readers_of(archive: &File, index: &File) -> Result<()> {
-    let (found, acl) = (archive.metadata()?, "system.posix_acl_access");
+    let found = archive.metadata()?;
     let same_group = std::os::unix::fs::fchown(index, None, Some(found.gid())).is_ok();
     // The directory may have handed one down.
-    let _ = rustix::fs::fremovexattr(index, acl);
-    let has_acl = rustix::fs::fgetxattr(archive, acl, &mut [0u8; 0][..]).is_ok();
-    let readers = if has_acl {
+    let _ = rustix::fs::fremovexattr(index, "system.posix_acl_access");
+    let readers = if crate::source::has_acl(archive) {
         0
     } else if same_group || found.mode() & 0o044 == 0o044 {
         0o044

@@ -20,8 +20,6 @@ use super::{container, output, terminal, verdict};
 use crate::container::{ContainerView, Leftovers, Summary, environment};
 use crate::control::{Client, Request};
 use crate::error::{During, Fault, Result};
-use crate::fs::Area;
-use crate::fs::scratch::Refusal;
 use crate::resource::{Declaration, manifest};
 use crate::{sys, text, users};
 
@@ -213,31 +211,23 @@ fn export_variables(client: &Client, container: &ContainerView, max_line_bytes: 
     Ok(())
 }
 
-/// Why the container's working directory may not hold what its tasks wrote, if that is so.
-fn loss_in(client: &Client, id: &str) -> Option<Fault> {
-    let workdir = client.directory.join(Area::Containers.to_string()).join(id);
-    Refusal::latest_in(&workdir).filter(|refusal| refusal.lost).map(|refusal| refusal.fault)
-}
-
 /// Ends all of the job's containers and only then moves their output, since a move may be slow and be cut short.
 fn release(client: &Client, apps: &[String], node: &Path, job_directory: Option<&Path>) -> Result<()> {
     let mut containers = own_containers(client)?;
     containers.retain(|container| apps.contains(&container.app));
-    let losses: Vec<_> = containers.iter().map(|it| loss_in(client, &it.id)).collect();
     let endings: Vec<_> = containers.iter().map(|it| container::end(client, &it.id, None, Leftovers::Keep)).collect();
     // Root must name itself, or it could finish another user's. A user who has no name here cannot be named.
     let user = users::find(&rustix::process::geteuid().to_string()).ok().map(|account| account.name);
     let finish = |app: &String| client.ask(&Request::FinishApp { app: app.clone(), user: user.clone() });
     let mut results: Vec<Result<()>> = apps.iter().map(finish).collect();
-    results.extend(endings.into_iter().zip(losses).map(|(ending, loss)| {
+    results.extend(endings.into_iter().map(|ending| {
         let Some(answer) = ending?.filter(|answer| !answer.value.leftovers.is_empty()) else { return Ok(()) };
         let id = &answer.value.kept_in;
-        if let Some(fault) = loss {
-            return Err(fault.during(format!("The job's output is not whole, and so stays in `{id}`")));
-        }
         let directory = job_directory
             .ok_or_else(|| Fault::other(format!("Slurm names no directory for the job; its output stays in `{id}`")))?;
-        output::deliver(client, &answer.value, answer.descriptor, &directory.join(format!("sidefs-{id}")).join(node))
+        // The job may have ended with status 0, so the name is all that its user sees of a loss.
+        let name = if answer.value.loss.is_some() { &node.with_added_extension("incomplete") } else { node };
+        output::deliver(client, &answer.value, answer.descriptor, &directory.join(format!("sidefs-{id}")).join(name))
     }));
     let mut faults = results.into_iter().filter_map(Result::err);
     let returned = faults.next_back();

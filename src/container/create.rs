@@ -66,6 +66,7 @@ impl Containers {
             guarded: Vec::new(),
             failures: Failures::default(),
             unchecked: Default::default(),
+            loss: None,
         };
         record.app_finished |= self.apps.lock().has_finished(&record.app_namespace());
         let claim = self.shares.claim(record.identity.uid, &record.entries);

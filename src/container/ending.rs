@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -37,6 +38,9 @@ pub struct Ending {
     pub leftovers: Vec<OsString>,
     /// It stays for the debug delay, and is removed by the node.
     pub lingers: bool,
+    /// Why the `leftovers` are not all that the task wrote.
+    #[serde(default)]
+    pub loss: Option<Fault>,
 }
 
 fn refusal(id: &str, leftovers: &[OsString]) -> Fault {
@@ -80,9 +84,9 @@ impl Containers {
     pub fn end(&self, container: &Container, policy: Leftovers) -> Result<(Ending, Option<OwnedFd>)> {
         let mut state = container.state.lock();
         let before = self.view_of(container, &state);
-        let kept_in = container.id.clone();
+        let (kept_in, loss) = (container.id.clone(), state.record.loss.clone());
         if state.removed {
-            return Ok((Ending { before, kept_in, leftovers: Vec::new(), lingers: false }, None));
+            return Ok((Ending { before, kept_in, leftovers: Vec::new(), lingers: false, loss }, None));
         }
         let mut leftovers = self.leftovers(container, &state.record, policy)?;
         let was_live = container.live.swap(false, Ordering::Relaxed);
@@ -116,7 +120,7 @@ impl Containers {
         self.cache.trim();
         let directory =
             (!leftovers.is_empty()).then(|| workdir::open(rustix::fs::CWD, container.directory())).transpose()?;
-        Ok((Ending { before, kept_in, leftovers, lingers }, directory))
+        Ok((Ending { before, kept_in, leftovers, lingers, loss }, directory))
     }
 
     /// Removes the container, unless something was written into it at the last moment. That is then returned.
@@ -182,14 +186,16 @@ impl Containers {
     }
 
     /// Releases the replaced resources that nothing has open, and removes the finished containers whose time is up.
-    pub fn clean_up(&self) {
-        let mut released = false;
+    /// Returns the containers that still hold replaced resources.
+    pub fn clean_up(&self) -> Vec<Arc<Container>> {
+        let (mut released, mut still_holding) = (false, Vec::new());
         for container in self.all().into_iter().filter(|container| !container.disk.is_stalled()) {
             // One that is busy, or on a stalled disk, waits for the next round.
             let Some(mut state) = container.state.try_lock_for(LOCK_TIMEOUT) else { continue };
             if !state.retired.is_empty() {
                 self.release_retired(&mut state);
                 released = true;
+                still_holding.extend((!state.retired.is_empty()).then(|| container.clone()));
             }
             let age = |finished: Timestamp| Timestamp::now().duration_since(finished).unsigned_abs();
             let is_due = state.record.finished.is_some_and(|finished| age(finished) >= self.cache.config.debug_delay);
@@ -204,5 +210,6 @@ impl Containers {
         if released {
             self.cache.trim();
         }
+        still_holding
     }
 }

@@ -15,7 +15,7 @@ use super::record::Record;
 use super::share::Claim;
 use super::view::Outline;
 use crate::cache::{Disk, Hold};
-use crate::error::{Cause, Result};
+use crate::error::{Cause, Fault, Result};
 use crate::resource::FetchMode;
 
 pub struct Container {
@@ -98,6 +98,15 @@ impl Container {
     pub fn note_checked(&self, inode: u64) {
         if let Ok(mut state) = self.lock_live() {
             state.record.unchecked.remove(&inode);
+        }
+    }
+
+    /// Notes that its working directory does not hold all that its task wrote.
+    pub fn note_loss(&self, fault: Fault) {
+        let mut state = self.state.lock();
+        if state.record.loss.is_none() && !state.removed {
+            state.record.loss = Some(fault);
+            state.record.save_verdict(&self.disk);
         }
     }
 

@@ -33,6 +33,7 @@ impl Containers {
         let record = Record {
             failures: if is_running { old.failures.clone() } else { Failures::default() },
             unchecked: if is_running { old.unchecked.clone() } else { Default::default() },
+            loss: None,
             // The directory stays the creator's choice, since the creator works in it with their own rights.
             link_into: link_into.filter(|new| Some(&new.directory) == old_directory),
             identity: (*requester.access.identity).clone(),
@@ -69,7 +70,8 @@ impl Containers {
         self.sweep_app(&old.app_namespace());
 
         let found = if policy == Leftovers::Discard { Ok(Vec::new()) } else { workdir::leftovers(draft.path(), &old) };
-        let mut ending = Ending { before, kept_in: kept_in.clone(), leftovers: Vec::new(), lingers: false };
+        let loss = old.loss.clone();
+        let mut ending = Ending { before, kept_in: kept_in.clone(), leftovers: Vec::new(), lingers: false, loss };
         if found.as_ref().is_ok_and(Vec::is_empty) {
             return Ok((ending, None));
         }

@@ -81,6 +81,9 @@ pub struct Record {
     /// of its entry at that time.
     #[serde(default, rename = "unchecked_members")]
     pub unchecked: BTreeMap<u64, FetchMode>,
+    /// Why its working directory does not hold all that its task wrote.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss: Option<Fault>,
 }
 
 impl Record {
@@ -88,10 +91,10 @@ impl Record {
         Namespace::Application { uid: self.identity.uid, user: self.user.clone(), app: self.app.clone() }
     }
 
-    /// How it has asked for the resource to be fetched. What is none of its entries is fetched only on demand.
+    /// How it has asked for the resource to be fetched. What is none of its entries has the default.
     pub(super) fn fetch_mode_of(&self, resource: &str) -> FetchMode {
-        let mut modes = self.entries.iter().filter(|entry| entry.resource == resource).map(|entry| entry.fetch);
-        modes.find(|mode| *mode != FetchMode::Demand).unwrap_or(FetchMode::Demand)
+        let modes = self.entries.iter().filter(|entry| entry.resource == resource).map(|entry| entry.fetch);
+        modes.min_by_key(|mode| *mode == FetchMode::Demand).unwrap_or_default()
     }
 
     /// Whether its verdict may have to fetch the rest of a member of the resource with this serial.
@@ -172,6 +175,7 @@ impl Record {
             guarded: Vec::new(),
             failures: Failures::default(),
             unchecked: BTreeMap::new(),
+            loss: None,
         }
     }
 }

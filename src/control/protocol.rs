@@ -167,6 +167,11 @@ pub enum Request {
         id: String,
         fault: Fault,
     },
+    /// From the supervisor, when it has dropped such pages.
+    NoteLoss {
+        id: String,
+        fault: Fault,
+    },
     /// The path of the binary that now serves. The supervisor answers, once it does.
     Reload {
         binary: Option<PathBuf>,

@@ -167,6 +167,11 @@ impl Service {
                 caller.require_administrator("stop tasks")?;
                 plain(containers.stop_tasks(&*self.container(&id, caller)?, fault))
             }
+            Request::NoteLoss { id, fault } => {
+                caller.require_administrator("note a loss")?;
+                self.container(&id, caller)?.note_loss(fault);
+                plain(())
+            }
             Request::Reload { binary } => {
                 caller.require_administrator("reload it")?;
                 Err((self.reload)(binary, connection))

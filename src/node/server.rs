@@ -24,6 +24,8 @@ use crate::{users, wire};
 const COMMIT_INTERVAL: Duration = Duration::from_secs(5);
 /// How often each disk is tried for a stall.
 const TRIAL_INTERVAL: Duration = Duration::from_millis(250);
+/// How long the upkeep of containers waits for one's checksums. A check that has begun goes on without it.
+const CHECK_PATIENCE: Duration = Duration::from_millis(100);
 
 /// Keeps the kernel's caches true when the cache's contents change.
 struct KernelCaches {
@@ -250,7 +252,11 @@ fn start_upkeep(service: &Arc<Service>, settings: &Settings) -> Result<()> {
     every("maintain-cache", settings.config.clean_interval, Box::new(|service| service.cache.maintain()))?;
     let idle_exit = settings.personal.then_some(settings.config.idle_exit);
     let watch_containers = move |service: &Service| {
-        service.containers.clean_up();
+        // A replaced archive goes once the members that were read from it have been checked.
+        for container in service.containers.clean_up() {
+            let check = fs::check_members(&service.cache, &service.containers, &container, false);
+            let _ = service.runtime.block_on(tokio::time::timeout(CHECK_PATIENCE, check));
+        }
         if idle_exit.is_some_and(|limit| service.idle_time() >= limit) {
             if service.containers.set_closed(true) == 0 {
                 (service.leave)(None);

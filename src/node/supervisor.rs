@@ -20,12 +20,12 @@ use crate::container::GUARD_TIMEOUT;
 use crate::control::{Client, Request};
 use crate::error::{During, Fault, Result};
 use crate::fs::Area;
-use crate::fs::scratch::{Adapter, Scratch, Setup};
+use crate::fs::scratch::{Adapter, Scratch, Server, Setup};
 use crate::fs::session::{self, Connection};
 
 const MAX_LOG_BYTES: u64 = 16 << 20;
 const MAX_SPARE_CACHES: u32 = 256;
-const MAKE_ROOM_TIMEOUT: Duration = Duration::from_secs(10);
+const SERVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// All that outlives a server. Fields are dropped in order, so the cache is free before the next node can take the
 /// directory.
@@ -181,6 +181,23 @@ fn redirect_log(disk: &Disk) -> Result<()> {
     Ok(rustix::stdio::dup2_stderr(fs_err::OpenOptions::new().append(true).create(true).open(disk.log())?)?)
 }
 
+impl Server for Client {
+    fn make_room(&self, disk: &Disk, bytes: u64) {
+        let request = Request::MakeRoom { directory: disk.directory.clone(), bytes };
+        let _ = self.ask_fully::<()>(&request, Some(SERVER_TIMEOUT));
+    }
+
+    fn stop_tasks(&self, container: &OsStr, fault: Fault) -> bool {
+        let request = Request::StopTasks { id: container.to_string_lossy().into_owned(), fault };
+        self.ask_fully(&request, Some(GUARD_TIMEOUT + SERVER_TIMEOUT)).is_ok_and(|answer| answer.value)
+    }
+
+    fn note_loss(&self, container: &OsStr, fault: Fault) {
+        let request = Request::NoteLoss { id: container.to_string_lossy().into_owned(), fault };
+        let _ = self.ask_fully::<()>(&request, Some(SERVER_TIMEOUT));
+    }
+}
+
 impl Supervisor {
     fn assemble(settings: Settings, directory: NodeDirectory, locks: Vec<File>, disks: Vec<Disk>) -> Result<Self> {
         let shared = settings.is_shared();
@@ -190,24 +207,13 @@ impl Supervisor {
         // The kernel has already applied each task's own mask to the modes that it asks for.
         rustix::process::umask(0.into());
 
-        let server = Client::new(settings.directory.clone(), None);
-        let client = server.clone();
-        let stop_tasks = Box::new(move |id: &OsStr, fault| {
-            let request = Request::StopTasks { id: id.to_string_lossy().into_owned(), fault };
-            client.ask_fully(&request, Some(2 * GUARD_TIMEOUT)).is_ok_and(|answer| answer.value)
-        });
-        let make_room = Arc::new(move |disk: &Disk, bytes| {
-            let request = Request::MakeRoom { directory: disk.directory.clone(), bytes };
-            let _ = server.ask_fully::<()>(&request, Some(MAKE_ROOM_TIMEOUT));
-        });
         let scratch = Scratch::new(Setup {
             mount: settings.directory.join(Area::Containers.to_string()),
             disks,
             shared,
             passthrough: containers.kernel_init.has_passthrough(),
             memory: settings.config.scratch_memory.0,
-            make_room,
-            stop_tasks,
+            server: Arc::new(Client::new(settings.directory.clone(), None)),
         })?;
         let (stop, adapter) = (Arc::new(Stop::default()), Adapter(scratch.clone()));
         let unmounted = stop.clone();

@@ -26,7 +26,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-pub use self::local::has_node_layout;
+pub use self::local::{has_acl, has_node_layout};
 pub use self::settings::{Policy, Settings};
 use crate::error::{Fault, Result, printable};
 use crate::resource::{Version, Visibility};

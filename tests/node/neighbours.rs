@@ -515,7 +515,8 @@ with mmap.mmap(file, 0) as pages: pages[:] = b'x' * len(pages)";
 
 #[test]
 fn a_slurm_task_whose_mapped_page_is_refused_is_killed_or_keeps_it() {
-    let Some((node, _disk)) = node_on_disk("32M", "", "") else { return };
+    // Half of this floor is more than a user's share leaves to the others.
+    let Some((node, _disk)) = node_on_disk("32M", "", "min_free = '10MiB'") else { return };
     node.write("entry", "x");
     let run = |job: u32, program: &str| {
         node.write("task.py", format!("{PRELUDE}{program}"));
@@ -540,6 +541,9 @@ file = os.open('big', os.O_CREAT | os.O_RDWR); os.ftruncate(file, 40 << 20)
 with mmap.mmap(file, 0) as pages: pages[:] = b'x' * len(pages)";
     let killed = run(2, running).run().says(&["Cannot store a mapped file", "no space left"]);
     assert_eq!(killed.code, 128 + libc::SIGKILL);
+    node.sh_as(BOB, "sidefs run --discard -- sh -c 'echo hi > file'").ok();
+    epilog(2).fails(&["The output is not whole", "mapped file was lost"]);
+    node.sh("test -f sidefs-slurm-2*/n0.incomplete/big").ok();
 }
 
 #[test]

@@ -329,6 +329,8 @@ fn a_stored_member_that_fails_its_crc_is_taken_back_from_every_task_that_read_of
     node.sh("sidefs cache clean").ok();
     let run = |options: &str| node.sh(&format!("sidefs run --archives {}#z {options}", slow.url("z.zip")));
     run("--id c -- sh -c 'head -c 2000 z/big; sidefs container rebind c'").exits(125).says(&damage);
+    node.sh("sidefs cache clean").ok();
+    run("--id c -- sh -c 'cd z; sidefs container rebind c; head -c 2000 big'").exits(125).says(&damage);
     // A guarded task could report success by itself, so it gets no byte.
     node.sh("sidefs cache clean").ok();
     let guarded = run("--stop-on-error -- head -c 2000 z/big").run();
@@ -361,6 +363,11 @@ fn the_wait_for_a_sound_members_crc_holds_up_no_neighbour_and_outlasts_a_rebind(
     };
     let (rebound, _origin) = options(Link { per_connection: 10e6, total: 20e6, ..Link::STORE });
     node.sh(&format!("sidefs run {rebound} --id c -- sh -c 'head -c 9 z/big; sidefs container rebind c'")).ok();
+    // The archive is held for the check, and no longer.
+    let (held, _origin) = options(Link { per_connection: 10e6, total: 20e6, ..Link::STORE });
+    let released = "until sidefs cache clean; sidefs cache list --json | grep -qx ..; do sleep 0.2; done";
+    node.sh(&format!("sidefs run {held} --id c -- sh -c 'head -c 9 z/big; sidefs container rebind c; {released}'"))
+        .ok();
     // The member is opened before the rebind, and first read after it.
     let (late, _origin) = options(Link { per_connection: 4e6, total: 8e6, ..Link::STORE });
     node.sh(&format!(

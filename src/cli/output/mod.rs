@@ -86,13 +86,15 @@ pub fn deliver_to(client: &Client, ending: &Ending, directory: Option<OwnedFd>, 
             let paths = client.ask(&Request::Leftovers { id: id.clone() }).unwrap_or_else(|_| ending.leftovers.clone());
             if let Err(fault) = durable::sync_in_place(&source, &paths) {
                 terminal::warning(&format!("The output that is kept may not survive a power cut: {fault}"));
+            } else if rustix::fs::fstatfs(&source).is_ok_and(|it| it.f_type as u32 == libc::TMPFS_MAGIC as u32) {
+                terminal::warning("The output that is kept will not survive a reboot, since the cache is on a tmpfs");
             }
         }
         moved
     });
     moved.map_err(explain)?;
     terminal::note(&format!("Moved the task's output ({}) to `{output}`", text::count(ending.leftovers.len(), "item")));
-    Ok(())
+    ending.loss.clone().map_or(Ok(()), |fault| Err(fault.during("The output is not whole")))
 }
 
 /// Fails now, while nothing has changed, if what is in a container could not be delivered.

@@ -187,13 +187,15 @@ impl Workdir {
         let Err(error) = self.write(handle, offset, data) else { return Ok(()) };
         let own = |error: io::Error| Refusal::of(error.raw_os_error().unwrap_or(libc::EIO), Fault::from(error));
         let Refusal { errno, fault, .. } = error.downcast().unwrap_or_else(own);
-        if (self.scratch.stop_tasks)(&self.name, fault.clone().during("Cannot store a mapped file"))
+        if self.scratch.server.stop_tasks(&self.name, fault.clone().during("Cannot store a mapped file"))
             && self.quota.may_overdraw(data.len() as u64)
             && self.handle(handle).and_then(|open| open.write(offset, data)).is_ok()
         {
             return Ok(());
         }
-        Err(Refusal::loss(errno, fault.during("What the task wrote to a mapped file was lost")).into())
+        let fault = fault.during("What the task wrote to a mapped file was lost");
+        self.scratch.server.note_loss(&self.name, fault.clone());
+        Err(Refusal::loss(errno, fault).into())
     }
 
     pub fn allocate(&self, handle: FileHandle, offset: u64, length: u64, mode: FallocateFlags) -> io::Result<()> {

@@ -74,10 +74,15 @@ const RESERVE_FOR_THREAD: u64 = 6;
 /// This is longer than the kernel keeps a name without being told to drop it.
 const INVALIDATION_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Asks for idle resources to be evicted from a disk until so many bytes fit.
-pub type MakeRoom = Arc<dyn Fn(&Disk, u64) + Send + Sync>;
-/// Asks for a container's tasks to be killed if nothing else can fail them. Returns whether it has such tasks.
-pub type StopTasks = Box<dyn Fn(&OsStr, Fault) -> bool + Send + Sync>;
+/// What working directories ask of the process that keeps the cache and the containers.
+pub trait Server: Send + Sync {
+    /// Evicts idle resources from a disk until so many bytes fit.
+    fn make_room(&self, disk: &Disk, bytes: u64);
+    /// Has a container's tasks killed if nothing else can fail them. Returns whether it has such tasks.
+    fn stop_tasks(&self, container: &OsStr, fault: Fault) -> bool;
+    /// Stores that a container's working directory does not hold all that its task wrote.
+    fn note_loss(&self, container: &OsStr, fault: Fault);
+}
 
 pub struct Setup {
     pub mount: PathBuf,
@@ -86,8 +91,7 @@ pub struct Setup {
     pub shared: bool,
     pub passthrough: bool,
     pub memory: u64,
-    pub make_room: MakeRoom,
-    pub stop_tasks: StopTasks,
+    pub server: Arc<dyn Server>,
 }
 
 pub struct Scratch {
@@ -110,8 +114,7 @@ pub struct Scratch {
     last_handle: AtomicU64,
     passthrough: Option<Passthrough>,
     notifier: OnceLock<Notifier>,
-    make_room: MakeRoom,
-    stop_tasks: StopTasks,
+    server: Arc<dyn Server>,
     log: Log,
     root: FileAttr,
 }
@@ -140,8 +143,7 @@ impl Scratch {
             last_handle: AtomicU64::default(),
             passthrough: setup.passthrough.then(Passthrough::default),
             notifier: OnceLock::new(),
-            make_room: setup.make_room,
-            stop_tasks: setup.stop_tasks,
+            server: setup.server,
             log: Log::start()?,
             root: FileAttr {
                 perm: 0o555,
@@ -234,7 +236,7 @@ impl Scratch {
 
     /// The inode of the working directory that was found on a disk.
     fn enter(self: &Arc<Self>, volume: &Arc<Volume>, name: &OsStr, metadata: &Metadata) -> INodeNo {
-        let new_quota = || Quota::new(metadata.uid(), volume.clone(), self.sharing, self.make_room.clone());
+        let new_quota = || Quota::new(metadata.uid(), volume.clone(), self.sharing, self.server.clone());
         let quota = self.quotas.lock().entry((metadata.uid(), volume.index)).or_insert_with(new_quota).clone();
         let mut workdirs = self.workdirs.lock();
         if let Some(known) = workdirs.get(name)

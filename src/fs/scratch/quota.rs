@@ -20,7 +20,7 @@ use super::passthrough::Meter;
 use super::refusal::Refusal;
 use super::share::Sharing;
 use super::volume::Volume;
-use super::{MakeRoom, census};
+use super::{Server, census};
 use crate::cache::Room;
 use crate::error::Cause;
 use crate::text;
@@ -38,7 +38,7 @@ pub struct Quota {
     /// This is held for reading while deleted files are closed, which is when the disk gets their blocks back.
     pub freeing: RwLock<()>,
     sharing: Sharing,
-    make_room: MakeRoom,
+    server: Arc<dyn Server>,
     totals: Mutex<Totals>,
     census_lock: Mutex<()>,
 }
@@ -72,7 +72,7 @@ pub struct Balance {
 }
 
 impl Quota {
-    pub fn new(uid: u32, volume: Arc<Volume>, sharing: Sharing, make_room: MakeRoom) -> Arc<Self> {
+    pub fn new(uid: u32, volume: Arc<Volume>, sharing: Sharing, server: Arc<dyn Server>) -> Arc<Self> {
         Arc::new(Self {
             uid,
             volume,
@@ -80,7 +80,7 @@ impl Quota {
             watched: false.into(),
             freeing: RwLock::default(),
             sharing,
-            make_room,
+            server,
             totals: Mutex::default(),
             census_lock: Mutex::default(),
         })
@@ -145,13 +145,18 @@ impl Quota {
         if now.room.holds(wanted) { Ok(()) } else { Err(self.refusal(&now, wanted).into()) }
     }
 
-    /// Whether `bytes` would leave the user no further beyond their room than half of the floor.
+    /// Whether `bytes` would leave the user no further beyond their room than half of the floor, and leave other users
+    /// about half of what the user's share does.
     pub fn may_overdraw(&self, bytes: u64) -> bool {
-        self.balance().is_ok_and(|now| now.room.bytes + i128::from(self.volume.disk.floor / 2) >= bytes.into())
+        let Ok(Balance { free, held, room, .. }) = self.balance() else { return false };
+        // On a disk that is at its floor, other users have nothing to lose.
+        let starves_others = free.bytes > 0 && free.bytes - i128::from(bytes) < held.bytes / 20;
+        room.bytes + i128::from(self.volume.disk.floor / 2) >= bytes.into()
+            && !(self.sharing == Sharing::Shared && starves_others)
     }
 
     fn evict_until(&self, free_bytes: i128) -> io::Result<Balance> {
-        (self.make_room)(&self.volume.disk, free_bytes.try_into().unwrap_or(u64::MAX));
+        self.server.make_room(&self.volume.disk, free_bytes.try_into().unwrap_or(u64::MAX));
         self.balance()
     }
 

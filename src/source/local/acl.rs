@@ -4,6 +4,7 @@ use std::fs::File;
 
 use rustix::buffer::spare_capacity;
 use rustix::fs::getxattr;
+use rustix::io::Errno;
 
 use crate::sys::by_descriptor;
 
@@ -15,15 +16,19 @@ const MODE_CLASSES: [&[u8]; 3] = [b"OWNER@", b"GROUP@", b"EVERYONE@"];
 const READ_AND_EXECUTE: u32 = 0x1 | 0x20;
 const READ: u32 = 0x1;
 
-pub fn exists(file: &File) -> bool {
+/// In doubt, it has one.
+pub fn has_acl(file: &File) -> bool {
     let path = by_descriptor(file);
-    if getxattr(&path, "system.posix_acl_access", &mut [0u8; 0]).is_ok() {
-        return true;
-    }
+    let length_of = |name| match getxattr(&path, name, &mut [0u8; 0]) {
+        Err(Errno::NODATA | Errno::OPNOTSUPP) => None,
+        length => Some(length.unwrap_or(0)),
+    };
     // Every file on NFSv4 has an ACL, so its content decides.
-    let Ok(length) = getxattr(&path, NFS4_ACL, &mut [0u8; 0]) else { return false };
-    let mut list = Vec::with_capacity(length.max(1));
-    getxattr(&path, NFS4_ACL, spare_capacity(&mut list)).is_err() || lets_all_read(&list) != Some(true)
+    let shuts_out = |length: usize| {
+        let mut list = Vec::with_capacity(length.max(1));
+        getxattr(&path, NFS4_ACL, spare_capacity(&mut list)).is_err() || lets_all_read(&list) != Some(true)
+    };
+    length_of("system.posix_acl_access").is_some() || length_of(NFS4_ACL).is_some_and(shuts_out)
 }
 
 /// Whether an NFSv4 ACL (RFC 7530, section 6.2.1) denies reading to nobody, and searching to no named user or group.

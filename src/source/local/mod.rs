@@ -26,6 +26,7 @@ use rustix::fs::{FileType, Mode, OFlags};
 use tokio::task::spawn_blocking;
 use url::Url;
 
+pub use self::acl::has_acl;
 use self::place::Lookup;
 pub use self::place::has_node_layout;
 use self::reader::Reader;

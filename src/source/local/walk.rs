@@ -11,7 +11,7 @@ use rustix::fs::{FileType, OFlags};
 
 use super::threads::Thread;
 use super::trust::Trust;
-use super::{Local, acl, entries_of, real_path, version_of};
+use super::{Local, entries_of, has_acl, real_path, version_of};
 use crate::error::{Fault, Result};
 use crate::resource::encode_name;
 use crate::source::{Listed, ListedKind, MAX_LISTED, Probe, listing_etag};
@@ -165,7 +165,7 @@ fn closed(path: &Path, file: &File, metadata: &Metadata, needed: u32) -> Option<
     if metadata.mode() & needed != needed || metadata.mode() >> 3 & needed != needed {
         return Some(format!("`{}` has mode {:04o}", path.display(), metadata.mode() & 0o7777));
     }
-    acl::exists(file).then(|| format!("`{}` has an ACL", path.display()))
+    has_acl(file).then(|| format!("`{}` has an ACL", path.display()))
 }
 
 /// A `..` after a name could climb out of wherever that name leads.
