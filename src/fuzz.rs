@@ -44,7 +44,7 @@ fn file_of(bytes: &[u8]) -> File {
 fn unpack(bytes: &[u8]) -> Result<Table> {
     let (raw, pack) = (file_of(bytes), file_of(&[]));
     let table = archive::unpack(&Present(&raw, bytes.len() as u64), Some(&pack), "a", None)?;
-    table.spans.iter().try_for_each(|span| span.extract(&raw, None, &pack).map(drop))?;
+    table.spans.iter().try_for_each(|span| span.extract(&raw, None, &pack, || Ok(())).map(drop))?;
     Ok(table)
 }
 

@@ -49,7 +49,14 @@ impl Span {
     }
 
     /// Inflates it to its place in `pack`. Returns the CRC of what it wrote.
-    pub fn extract(&self, raw: &File, index: Option<&File>, pack: &File) -> Result<u32> {
+    /// It calls `pause` after each piece that it writes.
+    pub fn extract(
+        &self,
+        raw: &File,
+        index: Option<&File>,
+        pack: &File,
+        pause: impl Fn() -> Result<()>,
+    ) -> Result<u32> {
         if let Coding::InPlace { .. } = self.coding {
             self.decode(raw, index, |_| Ok(()))?;
             pack.write_all_at(&[1], self.pack.start)?;
@@ -59,7 +66,7 @@ impl Span {
         self.decode(raw, index, |bytes| {
             pack.write_all_at(bytes, offset)?;
             offset += bytes.len() as u64;
-            Ok(())
+            pause()
         })?;
         Ok(self.crc32)
     }

@@ -16,7 +16,7 @@ use crate::source::Listed;
 use crate::store::SparseFile;
 use crate::text;
 use crate::transfer::{FetchContext, Measurement, Reservation};
-use crate::worker::{Access, Call, Event, Job, Outcome, Question, Slot, Work, directory_digest};
+use crate::worker::{Access, Call, Event, Job, Outcome, Question, Slot, Turn, Work, directory_digest};
 
 impl Cache {
     /// `None` if the check only recalled a public copy, and that has gone.
@@ -88,8 +88,16 @@ impl Cache {
         if let Some(slot) = &download_slot {
             requester.awaited.add_download(record.name(), account.clone());
             let access = self.readers.of(&record).unwrap_or(&requester.access);
-            record.size =
-                retrying_for(self.config.retry_for, || self.download(slot, &record, &account, access)).await?;
+            let download = || async {
+                let mut turn = Turn::default();
+                loop {
+                    match self.download(slot, &record, &account, access, turn).await {
+                        Err(fault) if turn.was_ended_by(&fault) => {}
+                        result => return result,
+                    }
+                }
+            };
+            record.size = retrying_for(self.config.retry_for, download).await?;
             crate::resource::Version { size: Some(record.size), ..record.version.clone() }
                 .check_pin(&declaration.pin)?;
         }
@@ -110,14 +118,21 @@ impl Cache {
     }
 
     /// Fetches a source that states no length, since `stat` must be true. Returns the length.
-    async fn download(&self, slot: &Slot, record: &Record, account: &Arc<Account>, access: &Access) -> Result<u64> {
+    async fn download(
+        &self,
+        slot: &Slot,
+        record: &Record,
+        account: &Arc<Account>,
+        access: &Access,
+        turn: Turn,
+    ) -> Result<u64> {
         let disk = account.disk();
         let (path, epoch) = (disk.resource_file(&record.id, "raw"), disk.epoch);
         let raw = disk.threads.write(move || SparseFile::load(path, epoch)).await?;
         let (file, generation) = raw.on_disk(SparseFile::open_empty).await?;
         let job = Job::Download { url: record.url.clone(), version: record.version.clone() };
         let connection = self.fetcher.connection(&record.url).await;
-        let mut call = self.fetcher.workers.start(slot, access, job, vec![file.try_clone()?])?;
+        let mut call = self.fetcher.workers.start(slot, access, job, vec![file.try_clone()?])?.in_turn(turn);
         let mut reservation = Reservation::empty(account.clone() as Arc<dyn FetchContext>);
         let whole = loop {
             match call.next().await {

@@ -3,6 +3,7 @@
 //! The worker asks for each part that it needs, and is answered when that is written. It does not wait for proofs. The
 //! table is accepted only once all that the worker has read is proven, and is still in the same cache file.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
@@ -16,7 +17,7 @@ use crate::prefetch::Prefetcher;
 use crate::scheduler::{Demand, Priority, Reader};
 use crate::store::{Level, SparseFile, replaced};
 use crate::transfer::{DemandGuard, RemoteFile, Reservation};
-use crate::worker::{Call, Event, Job, Outcome, Piece, Question, Work};
+use crate::worker::{Call, Event, Job, Outcome, Piece, Question, Turn, Work};
 
 /// A worker that has read in more places than this is taken to have read everything.
 const MAX_CONSUMED_RANGES: usize = 1024;
@@ -33,6 +34,8 @@ pub struct Unpacking<'a> {
     /// Stands for what the worker will read next.
     ahead: Option<DemandGuard>,
     is_streaming: bool,
+    /// What the worker last waited for.
+    awaited: Range<u64>,
     /// Has what the worker last announced proven while the worker parses it.
     proving: JoinSet<Result<()>>,
 }
@@ -40,11 +43,42 @@ pub struct Unpacking<'a> {
 impl<'a> Unpacking<'a> {
     pub fn new(input: &'a Arc<RemoteFile>, pack: &'a Arc<SparseFile>, table: &'a Arc<SparseFile>) -> Self {
         let (reservation, consumed) = (Reservation::empty(input.context.clone()), RangeSet::new());
-        Self { input, pack, table, reservation, consumed, ahead: None, is_streaming: false, proving: JoinSet::new() }
+        Self {
+            input,
+            pack,
+            table,
+            reservation,
+            consumed,
+            ahead: None,
+            is_streaming: false,
+            awaited: 0..0,
+            proving: JoinSet::new(),
+        }
     }
 
     /// Makes and stores the table. It gives up once `is_abandoned`.
     pub async fn run(mut self, source: &TableSource, is_abandoned: impl Fn() -> bool) -> Result<Tree> {
+        let mut turns = [Turn::default(), self.input.fetcher.workers.long_turn()];
+        loop {
+            match self.attempt(source, &is_abandoned, turns).await {
+                Err(fault) if turns.each_mut().map(|turn| turn.was_ended_by(&fault)).contains(&true) => {}
+                result => return result,
+            }
+            // It was preempted, so it waits for its input without a worker, and then starts over.
+            let Range { mut start, end } = self.awaited;
+            while start < end && !is_abandoned() {
+                start = self.written_from(start).await?;
+            }
+        }
+    }
+
+    /// The first of `turns` counts while the worker waits for input, and the second while it computes.
+    async fn attempt(
+        &mut self,
+        source: &TableSource,
+        is_abandoned: impl Fn() -> bool,
+        turns: [Turn; 2],
+    ) -> Result<Tree> {
         let RemoteFile { cached, fetcher, context, .. } = &**self.input;
         fetcher.workers.prepare_to_unpack(&context.any_access());
         let job = self.first_bytes(source).await?;
@@ -54,11 +88,17 @@ impl<'a> Unpacking<'a> {
         let open = move |input: &SparseFile| Ok((input.open_to_fill(size)?, pack.open_empty()?, table.open_empty()?));
         let ((input, input_generation), (pack, pack_generation), (table, table_generation)) =
             cached.on_disk(open).await?;
-        let mut call =
-            fetcher.workers.start(&slot, &context.any_access(), job, vec![input, pack, table.try_clone()?])?;
+        let mut call = fetcher
+            .workers
+            .start(&slot, &context.any_access(), job, vec![input, pack, table.try_clone()?])?
+            .in_turn(turns[1]);
         let outcome = loop {
             match call.next().await {
                 Event::Ask(_) if is_abandoned() => call.answer(Err(Cause::Transient.fault("nobody needs it now"))),
+                Event::Ask(question @ (Question::Need(_) | Question::NeedFrom(_))) => {
+                    let answer = call.wait_for(turns[0], self.answer(question)).await;
+                    call.answer(answer);
+                }
                 Event::Ask(question) => call.answer(self.answer(question).await),
                 Event::Done(outcome) => break outcome,
                 _ => return Err(Call::unexpected()),
@@ -113,6 +153,12 @@ impl<'a> Unpacking<'a> {
         head.and(tail).map(|()| Job::Unpack { size, name, pattern })
     }
 
+    /// Waits for the byte at `offset`, and returns where the written bytes from there end.
+    async fn written_from(&self, offset: u64) -> Result<u64> {
+        self.input.wait(offset..offset.saturating_add(1), Level::Written, Reader::Task).await?;
+        self.input.cached.with_written(|written| written.get(&offset).map(|range| range.end)).ok_or_else(replaced)
+    }
+
     async fn answer(&mut self, question: Question) -> Result<u64> {
         let (input, size) = (self.input, self.input.source.size);
         let range = match question {
@@ -124,16 +170,18 @@ impl<'a> Unpacking<'a> {
                 self.proving.spawn(async move { input.wait(range, Level::Proven, Reader::Task).await });
                 return Ok(0);
             }
-            Question::Need(range) => input.wait(range.clone(), Level::Written, Reader::Task).await.map(|()| range)?,
+            Question::Need(range) => {
+                self.awaited = range.start..range.end.min(size);
+                input.wait(range.clone(), Level::Written, Reader::Task).await.map(|()| range)?
+            }
             Question::NeedFrom(offset) => {
                 if !std::mem::replace(&mut self.is_streaming, true) {
                     // The worker will read all of this, but it does not wait for it yet.
                     let rest = Demand::of_range(Reader::Task, offset.min(size)..size);
                     self.ahead = input.demand(Demand { priority: Priority::Predicted, ..rest });
                 }
-                input.wait(offset..offset.saturating_add(1), Level::Written, Reader::Task).await?;
-                let end = input.cached.with_written(|written| written.get(&offset).map(|range| range.end));
-                offset..end.ok_or_else(replaced)?
+                self.awaited = offset..size;
+                offset..self.written_from(offset).await?
             }
         };
         input.note_used(&range);

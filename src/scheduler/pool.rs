@@ -12,9 +12,9 @@
 //!   stalls still leaves room for other users.
 //! - While a claim waits for room, only blocking claims of users who hold nothing may pass it. A stream of small claims
 //!   then cannot starve a large one, and a large one cannot stop everybody.
-//! - An *assured* claim of a user who holds nothing is granted even if the pool is full. Shares alone cannot keep room
-//!   for any number of users, and those who hold it may be waiting for something slow. The pool is then overdrawn by
-//!   at most one claim for each user, and grants nothing else until that is made good.
+//! - A pool may have a *reserve*, which only blocking claims of users who hold nothing can take. Shares alone would be
+//!   used up by a few users. No pool is ever overdrawn, so it is for the holders to see that one
+//!   [keeps somebody out](Pool::keeps_somebody_out), and to make way.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -33,12 +33,18 @@ pub struct Limits {
     pub total: u64,
     /// How much of the total may go to speculative claims.
     pub speculative: u64,
+    /// How much of the total is kept for users who hold nothing.
+    pub reserve: u64,
 }
 
 impl Limits {
     /// For jobs that each claim one of `count` processors.
     pub fn of_processors(count: u64) -> Self {
-        Self { total: count + MIN_BLOCKING_JOBS.max(BLOCKING_JOBS_PER_PROCESSOR * count), speculative: count }
+        Self {
+            total: count + MIN_BLOCKING_JOBS.max(BLOCKING_JOBS_PER_PROCESSOR * count),
+            speculative: count,
+            reserve: 0,
+        }
     }
 }
 
@@ -47,21 +53,15 @@ pub struct Claim {
     pub user: u32,
     pub priority: Priority,
     pub amount: u64,
-    pub is_assured: bool,
 }
 
 impl Claim {
     pub fn new(user: u32, priority: Priority, amount: u64) -> Self {
-        Self { user, priority, amount, is_assured: false }
+        Self { user, priority, amount }
     }
 
     pub fn blocking(user: u32, amount: u64) -> Self {
         Self::new(user, Priority::Blocking, amount)
-    }
-
-    /// Only for a small amount that the user cannot choose.
-    pub fn assured(user: u32, amount: u64) -> Self {
-        Self { is_assured: true, ..Self::blocking(user, amount) }
     }
 
     fn is_speculative(&self) -> bool {
@@ -103,7 +103,7 @@ fn share_of(amount: u64) -> u64 {
 impl Allotment {
     fn new(limits: Limits) -> Self {
         let total = limits.total.max(1);
-        let limits = Limits { total, speculative: limits.speculative.clamp(1, total) };
+        let limits = Limits { total, speculative: limits.speculative.clamp(1, total), ..limits };
         Self { limits, held: Held::default(), users: HashMap::new(), claims: HashMap::new(), next_ticket: 0 }
     }
 
@@ -128,7 +128,7 @@ impl Allotment {
         candidates.sort_unstable_by_key(|&(claim, held, since, _)| (claim.priority, held, since));
         let (_, &(claim, .., ticket)) = candidates.iter().enumerate().find(|(position, (claim, held, ..))| {
             let may_pass = *held == 0 && !claim.is_speculative();
-            may_pass && claim.is_assured || self.has_room_for(claim) && (*position == 0 || may_pass)
+            self.has_room_for(claim, may_pass) && (*position == 0 || may_pass)
         })?;
         let user = self.users.get_mut(&claim.user)?;
         user.waiting.remove(&(claim.priority, ticket));
@@ -148,8 +148,8 @@ impl Allotment {
         held.total == 0 || own + claim.amount <= share_of(left_by_others)
     }
 
-    fn has_room_for(&self, claim: &Claim) -> bool {
-        self.held.total + claim.amount <= self.limits.total
+    fn has_room_for(&self, claim: &Claim, may_use_reserve: bool) -> bool {
+        self.held.total + claim.amount + if may_use_reserve { 0 } else { self.limits.reserve } <= self.limits.total
             && (!claim.is_speculative() || self.held.speculative + claim.amount <= self.limits.speculative)
     }
 
@@ -229,6 +229,23 @@ impl Pool {
         share_of(self.0.lock().allotment.limits.total)
     }
 
+    pub fn has_waiters(&self) -> bool {
+        !self.0.lock().wakers.is_empty()
+    }
+
+    /// Whether a blocking claim of a user who holds nothing is waiting.
+    pub fn keeps_somebody_out(&self) -> bool {
+        let is_blocked = |user: &User| user.waiting.values().next().is_some_and(|claim| !claim.is_speculative());
+        self.0.lock().allotment.users.values().any(|user| user.held.total == 0 && is_blocked(user))
+    }
+
+    /// Whether a blocking claim would lack room even if it were within its user's share.
+    pub fn is_too_full_for(&self, user: u32, amount: u64) -> bool {
+        let allotment = &self.0.lock().allotment;
+        let holds_nothing = allotment.users.get(&user).is_none_or(|user| user.held.total == 0);
+        !allotment.has_room_for(&Claim::blocking(user, amount), holds_nothing)
+    }
+
     pub fn free(&self) -> u64 {
         let allotment = &self.0.lock().allotment;
         allotment.limits.total.saturating_sub(allotment.held.total)
@@ -280,7 +297,8 @@ mod tests {
         fn new(seed: u64) -> Self {
             let mut random = fastrand::Rng::with_seed(seed);
             let total = random.u64(8..200);
-            let allotment = Allotment::new(Limits { total, speculative: random.u64(1..=total / 2) });
+            let allotment =
+                Allotment::new(Limits { total, speculative: random.u64(1..=total / 2), reserve: total / 8 });
             Self { random, allotment, waiting: Vec::new(), granted: Vec::new() }
         }
 
@@ -335,7 +353,7 @@ mod tests {
     #[test]
     fn no_limit_is_passed_and_no_user_takes_all() {
         trials(|trial, seed| {
-            let Limits { total, speculative } = trial.allotment.limits;
+            let Limits { total, speculative, .. } = trial.allotment.limits;
             assert!(trial.held(|_| true) <= total && trial.held(Claim::is_speculative) <= speculative, "seed {seed}");
             assert_eq!(trial.held(|_| true), trial.allotment.held.total, "seed {seed}");
             assert!((0..4).all(|user| trial.held(|claim| claim.user == user) < total), "seed {seed}");
@@ -346,9 +364,11 @@ mod tests {
     fn a_blocking_claim_never_waits_behind_speculative_ones() {
         let mut checks = 0;
         trials(|trial, seed| {
-            let Limits { total, speculative } = trial.allotment.limits;
+            let Limits { total, speculative, reserve } = trial.allotment.limits;
             if trial.allotment.claims.values().all(Claim::is_speculative) {
-                let ticket = trial.allotment.request(Claim::blocking(0, share_of(total - speculative)));
+                let ticket = trial
+                    .allotment
+                    .request(Claim::blocking(0, share_of(total - speculative).min(total - speculative - reserve)));
                 assert_eq!(trial.allotment.grant_next(), Some(ticket), "seed {seed}");
                 trial.allotment.release(ticket);
                 checks += 1;
@@ -370,7 +390,7 @@ mod tests {
 
     #[test]
     fn a_claim_larger_than_the_pool_runs_without_its_like_and_stops_nobody() {
-        let pool = Pool::new(Limits { total: 100, speculative: 50 });
+        let pool = Pool::new(Limits { total: 100, speculative: 50, reserve: 0 });
         let first = pool.try_acquire(Claim::blocking(1, 1000)).unwrap();
         assert!(pool.try_acquire(Claim::blocking(1, 1)).is_none());
         let mut second = Box::pin(pool.acquire(Claim::blocking(2, 1000)));
@@ -382,19 +402,21 @@ mod tests {
     }
 
     #[test]
-    fn a_full_pool_grants_one_assured_claim_to_each_user() {
-        let pool = Pool::new(Limits { total: 10, speculative: 5 });
-        let mut held: Vec<Permit> = (0..20).map(|user| pool.try_acquire(Claim::assured(user, 2)).unwrap()).collect();
-        assert!(pool.free() == 0 && pool.try_acquire(Claim::blocking(20, 1)).is_none());
-        let mut second = Box::pin(pool.acquire(Claim::assured(19, 2)));
-        assert!((&mut second).now_or_never().is_none());
-        held.pop();
-        assert!(second.now_or_never().is_some());
+    fn the_reserve_is_for_users_who_hold_nothing_and_a_full_pool_says_that_it_keeps_one_out() {
+        let pool = Pool::new(Limits { total: 80, speculative: 40, reserve: 10 });
+        let take_all = |user| std::iter::from_fn(|| pool.try_acquire(Claim::blocking(user, 1))).collect::<Vec<_>>();
+        let mut held: Vec<Vec<Permit>> = (0..12).map(take_all).collect();
+        assert_eq!(held.iter().map(Vec::len).collect::<Vec<_>>(), [60, 10, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1]);
+        let [mut more, mut first] = [11, 12].map(|user| Box::pin(pool.acquire(Claim::blocking(user, 1))));
+        assert!((&mut more).now_or_never().is_none() && !pool.keeps_somebody_out());
+        assert!((&mut first).now_or_never().is_none() && pool.keeps_somebody_out());
+        held[0].pop();
+        assert!(!pool.keeps_somebody_out() && first.now_or_never().is_some());
     }
 
     #[test]
     fn the_user_who_holds_least_goes_first_and_a_dropped_wait_holds_nothing() {
-        let pool = Pool::new(Limits { total: 100, speculative: 4 });
+        let pool = Pool::new(Limits { total: 100, speculative: 4, reserve: 0 });
         let claim = |user| Claim::new(user, Priority::Fill, 1);
         let mut held: Vec<Permit> = std::iter::from_fn(|| pool.try_acquire(claim(1))).collect();
         let mut waits = [1, 2].map(|user| Box::pin(pool.acquire(claim(user))));

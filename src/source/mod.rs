@@ -26,6 +26,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+pub use self::http::{OriginId, as_batch};
 pub use self::local::{has_acl, has_node_layout};
 pub use self::settings::{Policy, Settings};
 use crate::error::{Fault, Result, printable};
@@ -199,19 +200,18 @@ pub struct Sources {
     buckets: s3::Buckets,
     clusters: hdfs::Clusters,
     web_clusters: webhdfs::Clusters,
-    clients: Arc<http::Clients>,
-    direct_clients: Arc<http::Clients>,
+    pub clients: Arc<http::Clients>,
     web: Mutex<HashMap<Url, Arc<http::Http>>>,
 }
 
 impl Sources {
     pub fn new(settings: Settings) -> Self {
+        let clients = Arc::new(http::Clients::new(settings.timeout));
         Self {
-            buckets: s3::Buckets::new(settings.timeout),
+            buckets: s3::Buckets::new(clients.clone()),
             clusters: Default::default(),
             web_clusters: Default::default(),
-            clients: Arc::new(http::Clients::new(settings.timeout)),
-            direct_clients: Arc::new(http::Clients::direct(settings.timeout)),
+            clients,
             web: Mutex::default(),
             settings: Arc::new(settings),
         }
@@ -236,8 +236,7 @@ impl Sources {
             }
             "s3" | "s3a" | "s3n" => self.buckets.open(url, &self.settings),
             "hdfs" => self.clusters.open(url, &self.settings),
-            // Hadoop's client ignores the proxy variables too. A proxy's log would hold working delegation tokens.
-            "webhdfs" | "swebhdfs" => self.web_clusters.open(url, &self.settings, &self.direct_clients),
+            "webhdfs" | "swebhdfs" => self.web_clusters.open(url, &self.settings, &self.clients),
             scheme => Err(Fault::other(format!("the scheme `{scheme}` is not supported"))
                 .hint("Use a local path, or one of `file`, `http(s)`, `hdfs`, `(s)webhdfs`, `s3`, `s3a` and `s3n`")),
         }

@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::error::{Fault, Result};
 use crate::prefetch::Prefetcher;
 use crate::scheduler::{AfterFailure, Demand, Reader, Scheduler, Shape};
-use crate::worker::{Access, Job, Outcome, Work, Workers};
+use crate::worker::{Access, Job, Outcome, Turn, Work, Workers};
 
 pub struct Fetcher {
     pub workers: Workers,
@@ -56,11 +56,15 @@ impl Fetcher {
         access: &Access,
         job: Job,
     ) -> Result<Outcome> {
+        let mut turn = Turn::default();
         loop {
             let grant = self.turn(url, users()).await?;
             let slot = self.workers.slot(Work::Source(url), &users).await;
             let _connection = self.connection(url).await;
-            match self.workers.run(&slot, access, job.clone(), Vec::new()).await {
+            let run =
+                async { self.workers.start(&slot, access, job.clone(), Vec::new())?.in_turn(turn).outcome().await };
+            match run.await {
+                Err(fault) if turn.was_ended_by(&fault) => {}
                 Err(fault) if self.note_failure(&grant, &fault) == AfterFailure::Yield => {}
                 Err(fault) => return Err(fault),
                 Ok(outcome) => {

@@ -11,7 +11,7 @@ use crate::prefetch::Stage;
 use crate::retry::Retry;
 use crate::scheduler::{AfterFailure, Reader};
 use crate::store::{Generation, Level, SparseFile, replaced};
-use crate::worker::{Access, Call, Event, Job, Outcome, Piece, Work};
+use crate::worker::{Access, Call, Event, Job, Outcome, Piece, Turn, Work};
 
 /// How much a stream writes between updates of the disk's books.
 const SETTLE_BYTES: u64 = 16 << 20;
@@ -38,6 +38,7 @@ impl<'a> Transfer<'a> {
     pub async fn run(self) -> Result<Ending> {
         let file = self.file;
         let (mut retry, mut least_missing) = (Retry::within(file.fetcher.retry_for), self.missing_bytes());
+        let mut turn = Turn::default();
         while !file.cached.covers(self.range, Level::Written) {
             if !file.source.validated {
                 // Two responses of such a source cannot be joined.
@@ -47,11 +48,19 @@ impl<'a> Transfer<'a> {
                 };
                 file.cached.on_disk(start_afresh).await?;
             }
-            let fault = match file.as_some_holder(|access| self.attempt(access)).await {
+            let fault = match file.as_some_holder(|access| self.attempt(access, turn)).await {
                 Ok(ending) => return Ok(ending),
                 Err(fault) if !file.is_worth_retrying() => return Err(fault),
                 Err(fault) => fault,
             };
+            if turn.was_ended_by(&fault) {
+                // A range goes on where it stopped, so only one that has got nowhere needs a longer turn.
+                let missing = self.missing_bytes();
+                if missing < least_missing && !self.grant.request.is_stream {
+                    (turn, retry, least_missing) = (Turn::default(), Retry::within(file.fetcher.retry_for), missing);
+                }
+                continue;
+            }
             if file.fetcher.note_failure(self.grant, &fault) == AfterFailure::Yield {
                 break;
             }
@@ -66,7 +75,7 @@ impl<'a> Transfer<'a> {
         total(&self.file.missing(self.range))
     }
 
-    async fn attempt(&self, access: Access) -> Result<Ending> {
+    async fn attempt(&self, access: Access, turn: Turn) -> Result<Ending> {
         let RemoteFile { source, cached, fetcher, context, .. } = &**self.file;
         let listing = self.file.listing().await?;
         let slot = fetcher.workers.slot(Work::Source(&source.url), || context.users()).await;
@@ -83,7 +92,7 @@ impl<'a> Transfer<'a> {
         let (parts, confirm) = (source.parts(listing.as_deref(), &gaps)?, listing.is_some());
         let job = Job::Fetch { parts, stream, confirm };
         let mut asked = Some(Instant::now());
-        let mut call = fetcher.workers.start(&slot, &access, job, vec![descriptor])?;
+        let mut call = fetcher.workers.start(&slot, &access, job, vec![descriptor])?.in_turn(turn);
         let (mut unsettled, mut stopped) = (0, None);
         let outcome = loop {
             let event = call.next().await;

@@ -4,23 +4,22 @@
 //! lie in one of the node's own archives. In one common pool the waiting jobs could hold all the memory that the others
 //! need, so each [`Purpose`] has a pool of its own.
 //!
-//! Jobs also wait for sources, for as long as those take, and a few users' could fill a pool. So each user is assured
-//! of one worker, one request and one unpacking, even beyond the budget.
-//!
+//! Jobs also wait for sources, for as long as those take, and a few users' could fill a pool. So each pool has a
+//! reserve for users who hold nothing, and once that is used up, jobs are preempted (see `turn`).
+
 //! Most jobs need a known amount, and are charged before they start. Unpacking does not: its decoder's window and its
 //! table grow with the archive. Its worker measures that (see `meter`), and asks for more through [`Budget::grow`].
-
-use std::time::Duration;
+//! One job at a time may outgrow its pool, by borrowing from others. Beyond what those can lend, it is refused.
 
 use strum::{EnumIter, IntoEnumIterator};
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::Job;
-use super::shares::Share;
 use crate::archive::zip::{self, method};
 use crate::archive::{Coding, Span};
 use crate::config::Config;
+use crate::error::{Fault, Result};
 use crate::scheduler::pool::{Claim, Limits, Permit, Pool};
+use crate::text;
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -46,6 +45,13 @@ pub const EXTRACTION_BYTES: u64 = 512 * KIB;
 const DECODER_BYTES: u64 = 4 * MIB;
 /// A download asks for room at least this often, and what it has staged is copied at each such question.
 pub const DOWNLOAD_STEP: u64 = 2 * MIB;
+/// Each pool keeps one part in so many for users who hold nothing.
+const RESERVE_PARTS: u64 = 8;
+/// The pools that lend a share each to the job that holds the [`Purpose::Loan`]. Whoever holds their memory gives it back
+/// soon, or can be preempted.
+const LENDERS: [Purpose; 2] = [Purpose::Transfers, Purpose::Extraction];
+/// Loans are made to this id, which no user has, so that the borrower's own fetches still have a share.
+const BORROWER: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumIter)]
 pub(super) enum Purpose {
@@ -60,6 +66,9 @@ pub(super) enum Purpose {
     Unpacking,
     /// What unpacking needs beyond its first charge.
     Growth,
+    /// Goes whole to one job that has outgrown `Growth`, with the right to borrow from the [`LENDERS`]. Without it, jobs
+    /// that each wait to grow would wait for ever.
+    Loan,
     Extraction,
     /// Large needs that wait for no other job: listings on their way in, and the windows of zip members.
     Bulk,
@@ -68,16 +77,15 @@ pub(super) enum Purpose {
 }
 
 impl Purpose {
-    /// Its part of the budget. What these leave of a hundred is for the job that holds the [`Overdraft`].
+    /// Its part of the budget.
     fn percent(self) -> u64 {
         match self {
             Self::Transfers | Self::SourceWorkers => 18,
-            Self::Unpacking => 14,
+            Self::Unpacking => 15,
             Self::Growth => 10,
             Self::Extraction => 7,
             Self::CacheWorkers | Self::Listings => 6,
-            Self::Staging | Self::Bulk => 4,
-            Self::NestedWorkers => 3,
+            Self::Staging | Self::Bulk | Self::NestedWorkers | Self::Loan => 4,
             Self::MountWorkers | Self::NestedTransfers => 2,
         }
     }
@@ -86,34 +94,34 @@ impl Purpose {
 pub(super) struct Budget {
     /// In the order of [`Purpose`].
     pools: Vec<Pool>,
-    overdraft: Pool,
-    overdraft_timeout: Duration,
-}
-
-/// The right of one job to grow without limit. Without it, jobs that each wait to grow would wait for ever.
-pub(super) struct Overdraft {
-    _users_turn: Option<OwnedSemaphorePermit>,
-    _nodes_turn: Option<Permit>,
+    total: u64,
 }
 
 /// What one job has been given by [`Budget::grow`].
 #[derive(Default)]
 pub(super) struct Growth {
     permits: Vec<Permit>,
-    overdraft: Option<Overdraft>,
+    /// The [`Purpose::Loan`], and then a share of each of the [`LENDERS`] that it has needed.
+    loans: Vec<Permit>,
+    /// What the job has not yet asked for of those.
+    unused: u64,
+}
+
+impl Growth {
+    pub fn has_loan(&self) -> bool {
+        !self.loans.is_empty()
+    }
 }
 
 impl Budget {
     pub fn new(config: &Config) -> Self {
         let pool = |purpose: Purpose| {
             let total = config.memory_budget.0.saturating_sub(BASE_BYTES) / 100 * purpose.percent();
-            Pool::new(Limits { total, speculative: total / 2 })
+            // Listings are never waited for, so a reserve would only refuse more of them.
+            let reserve = if purpose == Purpose::Listings { 0 } else { total / RESERVE_PARTS };
+            Pool::new(Limits { total, speculative: total / 2, reserve })
         };
-        Self {
-            pools: Purpose::iter().map(pool).collect(),
-            overdraft: Pool::new(Limits { total: 1, speculative: 1 }),
-            overdraft_timeout: config.timeout,
-        }
+        Self { pools: Purpose::iter().map(pool).collect(), total: config.memory_budget.0 }
     }
 
     pub fn pool(&self, purpose: Purpose) -> &Pool {
@@ -124,38 +132,64 @@ impl Budget {
         BASE_BYTES + self.pools.iter().map(Pool::in_use).sum::<u64>()
     }
 
-    /// Waits until a running job of `share`'s user may take `bytes` more.
-    pub async fn grow(&self, growth: &mut Growth, share: &Share, bytes: u64) {
-        if growth.overdraft.is_none() {
-            // The least amount bounds the number of permits that a lying worker can collect.
-            let claim = Claim::blocking(share.uid, bytes.max(MIB));
-            tokio::select! {
-                biased;
-                permit = self.pool(Purpose::Growth).acquire(claim) => growth.permits.push(permit),
-                overdraft = self.overdraft(share) => growth.overdraft = Some(overdraft),
-            }
+    /// Whether those who hold memory for `purpose` should make way.
+    pub fn is_wanted(&self, purpose: Purpose) -> bool {
+        match purpose {
+            // A job in a retired worker may be waiting for a job that needs the same user's next worker.
+            Purpose::CacheWorkers | Purpose::NestedWorkers => self.pool(purpose).has_waiters(),
+            _ => self.pool(purpose).keeps_somebody_out(),
         }
     }
 
-    async fn overdraft(&self, share: &Share) -> Overdraft {
-        let users_turn = share.overdraft.clone().acquire_owned().await.ok();
-        // The holder may be waiting for a slow source, which must not hold up other users for long.
-        let nodes_turn = self.overdraft.acquire(Claim::blocking(share.uid, 1));
-        let nodes_turn = tokio::time::timeout(self.overdraft_timeout, nodes_turn).await.ok();
-        Overdraft { _users_turn: users_turn, _nodes_turn: nodes_turn }
+    /// Waits until a running job of `user` may take `bytes` more, or some of them. Returns how many.
+    pub async fn grow(&self, growth: &mut Growth, user: u32, bytes: u64) -> Result<u64> {
+        if !growth.has_loan() {
+            let (pool, loan) = (self.pool(Purpose::Growth), self.pool(Purpose::Loan));
+            // The least amount bounds the number of permits that a lying worker can collect.
+            let bytes = bytes.max(MIB).min(pool.largest_share());
+            tokio::select! {
+                biased;
+                permit = pool.acquire(Claim::blocking(user, bytes)) => {
+                    growth.permits.push(permit);
+                    return Ok(bytes);
+                }
+                permit = loan.acquire(Claim::blocking(user, u64::MAX)) => {
+                    growth.loans.push(permit);
+                    // No second claim of this size fits, so the rest of the pool is this job's too.
+                    growth.unused = loan.largest_share() + loan.free();
+                }
+            }
+        }
+        if growth.unused == 0 {
+            let lender = self.pool(*LENDERS.get(growth.loans.len() - 1).ok_or_else(|| self.too_large())?);
+            growth.loans.push(lender.acquire(Claim::blocking(BORROWER, u64::MAX)).await);
+            growth.unused = lender.largest_share();
+        }
+        let granted = bytes.min(growth.unused);
+        growth.unused -= granted;
+        Ok(granted)
+    }
+
+    fn too_large(&self) -> Fault {
+        let budget = text::size(self.total);
+        Fault::other(format!("unpacking it takes more memory than a `memory_budget` of {budget} allows one archive"))
+            .hint("Raise `memory_budget`, or pack it with a smaller window or fewer members")
     }
 }
 
 /// The memory that one job needs.
+#[derive(Clone, Copy)]
 pub(super) struct Charge {
     /// The job's slot was charged the most that this can be, and gives back the difference.
     pub usual: u64,
     /// What it needs besides, and must wait for.
     pub extra: Option<(Purpose, u64)>,
+    /// Its worker measures what it takes beyond these.
+    pub may_grow: bool,
 }
 
 impl Charge {
-    pub fn of(job: &Job, is_staged: bool) -> Self {
+    pub fn of(job: &Job, is_staged: bool, budget: &Budget) -> Self {
         let transfer = |bytes: u64| REQUEST_BYTES.saturating_add(bytes.saturating_mul(2)).min(TRANSFER_BYTES);
         let (usual, extra) = match job {
             Job::Fetch { parts, .. } => {
@@ -170,11 +204,16 @@ impl Charge {
             }
             Job::ReadIndex { .. } => (UNPACK_BYTES, None),
             Job::Extract { spans } => {
-                (EXTRACTION_BYTES, spans.iter().filter_map(window_bytes).max().map(|bytes| (Purpose::Bulk, bytes)))
+                // What a window takes beyond this is measured, as in unpacking.
+                let most = budget.pool(Purpose::Bulk).largest_share() / 2;
+                let window = spans.iter().filter_map(window_bytes).max();
+                (EXTRACTION_BYTES, window.map(|bytes| (Purpose::Bulk, bytes.min(most))))
             }
             _ => (REQUEST_BYTES, None),
         };
-        Self { usual, extra }
+        let may_grow =
+            matches!((job, extra), (Job::Unpack { .. } | Job::ReadIndex { .. }, _) | (Job::Extract { .. }, Some(_)));
+        Self { usual, extra, may_grow }
     }
 
     pub fn total(&self) -> u64 {
@@ -183,7 +222,7 @@ impl Charge {
 }
 
 /// The most that a span's decoder can take, if that is more than an inflater. No window outgrows its data.
-fn window_bytes(span: &Span) -> Option<u64> {
+pub(super) fn window_bytes(span: &Span) -> Option<u64> {
     let is_costly =
         matches!(span.coding, Coding::Member { method, .. } if ![method::STORED, method::DEFLATE].contains(&method));
     is_costly.then(|| DECODER_BYTES.saturating_add(span.length()))
@@ -196,29 +235,29 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_parts_leave_room_for_the_overdraft() {
-        assert_eq!(Purpose::iter().map(Purpose::percent).sum::<u64>(), 94);
+    fn the_parts_make_up_the_budget() {
+        assert_eq!(Purpose::iter().map(Purpose::percent).sum::<u64>(), 100);
     }
 
     #[tokio::test]
-    async fn of_the_jobs_that_outgrow_the_pool_one_goes_on_at_a_time() {
-        let budget = Budget::new(&Config { timeout: Duration::from_secs(3600), ..Config::default() });
-        let (alice, bob) = (Share::new(1, 1), Share::new(2, 1));
-        let grows = |growth: &mut Growth, share| {
-            let mut step = || tokio::task::unconstrained(budget.grow(growth, share, 16 * MIB)).now_or_never();
-            (0..1000).all(|_| step().is_some())
+    async fn of_the_jobs_that_outgrow_the_pool_one_borrows_at_a_time_and_none_passes_the_budget() {
+        let budget = Budget::new(&Config::default());
+        // What the job is given, and its refusal unless it is left waiting.
+        let grow_fully = |growth: &mut Growth, user| {
+            let mut total = 0;
+            loop {
+                match tokio::task::unconstrained(budget.grow(growth, user, 16 * MIB)).now_or_never() {
+                    Some(Ok(bytes)) => total += bytes,
+                    end => return (total / MIB, end.and_then(Result::err)),
+                }
+                assert!(total < budget.total);
+            }
         };
         let [mut first, mut second, mut others] = std::array::from_fn(|_| Growth::default());
-        assert!(grows(&mut first, &alice) && !grows(&mut second, &alice) && !grows(&mut others, &bob));
+        assert_eq!(grow_fully(&mut first, 1), (282, Some(budget.too_large())));
+        assert_eq!([grow_fully(&mut second, 1), grow_fully(&mut others, 2)], [(0, None), (16, None)]);
+        assert!(budget.pool(Purpose::Transfers).try_acquire(Claim::blocking(1, TRANSFER_BYTES)).is_some());
         drop(first);
-        assert!(grows(&mut second, &alice));
-    }
-
-    #[tokio::test]
-    async fn a_stalled_overdraft_holds_up_another_user_only_for_the_timeout() {
-        let budget = Budget::new(&Config { timeout: Duration::from_millis(1), ..Config::default() });
-        let stalled = budget.overdraft(&Share::new(1, 1)).await;
-        let next = budget.overdraft(&Share::new(2, 1)).await;
-        assert!(stalled._nodes_turn.is_some() && next._nodes_turn.is_none());
+        assert!(grow_fully(&mut others, 2).1.is_some());
     }
 }

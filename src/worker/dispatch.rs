@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use tokio::sync::mpsc::channel;
 
 use super::budget::{Budget, Charge, Growth, Purpose, TRANSFER_BYTES};
@@ -15,8 +16,9 @@ use super::role::{Profile, Role};
 use super::roster::Roster;
 use super::shares::Shares;
 use super::staging::Staging;
+use super::turn::Watch;
 use super::vetting::Expected;
-use super::{Access, Call, Event, Job, Outcome, Slot, Work};
+use super::{Access, Call, Job, Outcome, Slot, Turn, Work};
 use crate::config::Config;
 use crate::error::{Fault, Result};
 use crate::scheduler::pool::{Claim, Permit};
@@ -62,35 +64,21 @@ impl Workers {
         let mut descriptors: Vec<OwnedFd> = files.into_iter().map(OwnedFd::from).collect();
         descriptors.extend(access.root.as_ref().map(|root| root.try_clone()).transpose()?);
         let has_root = access.root.is_some();
-        let charge = Charge::of(&job, profile.is_staged());
+        let charge = Charge::of(&job, profile.is_staged(), &self.budget);
         slot.shrink_memory_to(charge.usual);
 
-        let (roster, budget, pace, slot) = (self.roster.clone(), self.budget.clone(), self.pace.clone(), slot.clone());
-        Call::new(Box::pin(async move {
-            // Memory comes first, since a job that waited for it would keep its worker from making way.
-            let extra_memory = match charge.extra {
-                Some((purpose, amount)) => {
-                    // A download keeps its staging for as long as its source takes.
-                    let is_assured = purpose == Purpose::Staging;
-                    let claim = Claim { is_assured, ..Claim::new(slot.share.uid, slot.priority, amount) };
-                    Some(budget.pool(purpose).acquire(claim).await)
-                }
-                None => None,
-            };
-            let worker = roster.worker_for(&profile).await?;
-            let (sender, events) = channel(MAX_UNREAD_EVENTS);
-            let id = worker.open(OpenCall {
-                events: sender,
-                expected: Expected::of(&job),
-                staging: staging.as_ref().map(Arc::downgrade).unwrap_or_default(),
-                failure: None,
-                _slot: slot.clone(),
-                _extra_memory: extra_memory,
-            });
-            let slot = Arc::new(slot);
-            worker.send(ToWorker::Start { id, job, has_root, memory: charge.total() }, descriptors, &slot);
-            Ok(Running { id, worker, events, slot, staging, pace, budget, growth: Growth::default() })
-        }))
+        let launch = |job, descriptors| {
+            let (roster, pace, slot) = (self.roster.clone(), self.pace.clone(), slot.clone());
+            let (profile, staging) = (profile.clone(), staging.clone());
+            Launch { roster, pace, slot, profile, staging, job, descriptors, has_root, charge }
+        };
+        let alone = if charge.may_grow {
+            let copies = descriptors.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()?;
+            Some(launch(job.clone(), copies).run(Company::Alone).boxed())
+        } else {
+            None
+        };
+        Call::new(launch(job, descriptors).run(Company::Usual).boxed(), alone)
     }
 
     /// Starts the worker that will unpack for `access`, so that it is up when the first bytes have arrived.
@@ -102,10 +90,12 @@ impl Workers {
 
     /// Runs a job that reports nothing but its outcome.
     pub async fn run(&self, slot: &Slot, access: &Access, job: Job, files: Vec<File>) -> Result<Outcome> {
-        match self.start(slot, access, job, files)?.next().await {
-            Event::Done(outcome) => outcome,
-            _ => Err(Call::unexpected()),
-        }
+        self.start(slot, access, job, files)?.outcome().await
+    }
+
+    /// The first turn of a job that computes. Preempting one wastes its work, so that is the last resort.
+    pub fn long_turn(&self) -> Turn {
+        Turn(self.roster.config.timeout.max(Turn::default().0))
     }
 
     /// Charges a listing to the first of `users` who has room. It does not wait, since tasks may run for days.
@@ -138,5 +128,56 @@ impl Workers {
     pub fn retire_idle(&self) {
         self.roster.retire_idle();
         self.shares.forget_unused_quotas();
+    }
+}
+
+/// Whether a job shares its worker with the other jobs of its profile.
+enum Company {
+    Usual,
+    Alone,
+}
+
+/// A job on its way to a worker.
+struct Launch {
+    roster: Arc<Roster>,
+    pace: Option<Arc<Pace>>,
+    slot: Slot,
+    profile: Profile,
+    staging: Option<Arc<Staging>>,
+    job: Job,
+    descriptors: Vec<OwnedFd>,
+    has_root: bool,
+    charge: Charge,
+}
+
+impl Launch {
+    async fn run(self, company: Company) -> Result<Running> {
+        let Self { roster, pace, slot, profile, staging, job, descriptors, has_root, charge } = self;
+        let budget = roster.budget.clone();
+        // Memory comes first, since a job that waited for it would keep its worker from making way.
+        let extra_memory = match charge.extra {
+            Some((purpose, amount)) => {
+                Some(budget.pool(purpose).acquire(Claim::new(slot.share.uid, slot.priority, amount)).await)
+            }
+            None => None,
+        };
+        let worker = match company {
+            Company::Usual => roster.worker_for(&profile).await?,
+            Company::Alone => roster.worker_for_one_job(&profile).await?,
+        };
+        let (sender, events) = channel(MAX_UNREAD_EVENTS);
+        let id = worker.open(OpenCall {
+            events: sender,
+            expected: Expected::of(&job),
+            staging: staging.as_ref().map(Arc::downgrade).unwrap_or_default(),
+            failure: None,
+            _slot: slot.clone(),
+            _extra_memory: extra_memory,
+        });
+        let pools = [slot.purpose, charge.extra.map(|it| it.0), profile.charge().map(|it| it.0)];
+        let (slot, is_shared) = (Arc::new(slot), profile.role == Role::Public);
+        worker.send(ToWorker::Start { id, job, has_root, memory: charge.total() }, descriptors, &slot);
+        let (growth, watch) = (Growth::default(), Watch::start());
+        Ok(Running { id, worker, is_shared, events, slot, staging, pace, budget, pools, growth, watch })
     }
 }

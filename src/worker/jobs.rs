@@ -11,12 +11,13 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
+use super::budget::window_bytes;
 use super::process::{Reporter, cancelled};
 use super::transfer::Transfer;
 use super::warm::warm;
 use super::{Call, Job, Outcome, Piece, Question, directory_digest};
 use crate::archive::index::{Header, MAX_HEADER_BYTES};
-use crate::archive::{self, Input, Table};
+use crate::archive::{self, Input, Span, Table};
 use crate::error::{Fault, Result};
 use crate::source::{Listed, ListedKind, MAX_LISTED};
 use crate::text;
@@ -56,8 +57,13 @@ pub async fn run(
         Job::Extract { spans } => {
             let index = files.drain(2.min(files.len())..).next();
             let [raw, pack] = exactly(files)?;
-            let extract = move || spans.iter().map(|span| span.extract(&raw, index.as_ref(), &pack)).collect();
-            Ok(Outcome::Extracted(spawn_blocking(extract).await?))
+            let runtime = Handle::current();
+            let extract = move |span: &Span| {
+                let may_outgrow = window_bytes(span).is_some_and(|bytes| bytes > reporter.memory.bytes());
+                let pause = || if may_outgrow { runtime.block_on(reporter.wait_for_memory()) } else { Ok(()) };
+                span.extract(&raw, index.as_ref(), &pack, pause)
+            };
+            Ok(Outcome::Extracted(spawn_blocking(move || spans.iter().map(extract).collect()).await?))
         }
         job => tokio::select! {
             outcome = read_source(job, files, Transfer { reporter: &reporter, root }) => outcome,
@@ -162,12 +168,8 @@ impl Arriving {
         self.runtime.block_on(self.reporter.ask(question))
     }
 
-    /// Pauses the job while the worker has more memory than has been charged.
     fn wait_for_memory(&self) -> Result<()> {
-        if let Some(bytes) = self.reporter.memory.shortfall() {
-            self.reporter.memory.add(self.ask(Question::Memory(bytes))?);
-        }
-        Ok(())
+        self.runtime.block_on(self.reporter.wait_for_memory())
     }
 }
 

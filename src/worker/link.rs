@@ -3,6 +3,7 @@
 //! Each worker has two threads here, one for each direction, so a worker that stops reading or floods its socket holds
 //! up nothing else. Neither direction queues without bound.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::io::{self, Read};
 use std::net::Shutdown;
@@ -19,6 +20,7 @@ use tokio::sync::mpsc::Sender;
 use super::budget::{Budget, Purpose};
 use super::protocol::{FromWorker, HEARTBEAT, Hello, ToWorker};
 use super::role::{Profile, Role, lower_priority};
+use super::roster::Roster;
 use super::staging::Staging;
 use super::vetting::Expected;
 use super::view::View;
@@ -26,6 +28,7 @@ use super::{Call, Event, Identity, Slot};
 use crate::config::Config;
 use crate::error::{Fault, Result};
 use crate::scheduler::pool::{Claim, Permit};
+use crate::source::OriginId;
 use crate::{sys, wire};
 
 /// Only listings are larger. They are charged to the memory budget while they are read.
@@ -34,12 +37,18 @@ const LARGE_MESSAGE_BYTES: usize = 1 << 20;
 const LARGE_MESSAGE_TIMEOUT: Duration = Duration::from_secs(60);
 /// A large message is in memory as the worker's text, as the server's, and as a value.
 const LARGE_MESSAGE_COPIES: u64 = 3;
+/// A worker's word that it is shut out of an origin is passed on at most this often.
+const NOTICE_INTERVAL: Duration = Duration::from_millis(20);
+/// A worker that leaves so many of those unread gets no more.
+const MAX_UNSENT_NOTICES: usize = 8;
 
 /// The process ends when this is dropped.
 pub(super) struct Worker {
     pub link: Arc<Link>,
     outbox: mpsc::Sender<Outgoing>,
     started: Instant,
+    /// Shared with its unsent notices, which are counted by it.
+    notices: Arc<()>,
 }
 
 /// What a worker's two threads share with those who give it jobs.
@@ -49,7 +58,7 @@ pub(super) struct Link {
 }
 
 /// A message keeps its job's slot until it is sent, since it may hold descriptors until then.
-type Outgoing = (ToWorker, Vec<OwnedFd>, Arc<Slot>);
+type Outgoing = (ToWorker, Vec<OwnedFd>, Arc<dyn Any + Send + Sync>);
 
 struct Calls {
     open: HashMap<u64, OpenCall>,
@@ -79,7 +88,8 @@ pub(super) struct OpenCall {
 
 impl Worker {
     /// Starts the process. `memory` is held until it has exited.
-    pub fn spawn(profile: &Profile, config: &Config, budget: Arc<Budget>, memory: Option<Permit>) -> Result<Self> {
+    pub fn spawn(profile: &Profile, roster: &Arc<Roster>, memory: Option<Permit>) -> Result<Self> {
+        let (config, budget, roster) = (&roster.config, roster.budget.clone(), Arc::downgrade(roster));
         let (socket, theirs) = UnixStream::pair()?;
         // A user can stop their own worker; that must not leave readers waiting for ever.
         socket.set_read_timeout(Some(config.timeout + 3 * HEARTBEAT))?;
@@ -95,8 +105,9 @@ impl Worker {
         let calls = Calls { open: HashMap::new(), next_id: 0, last_used: Instant::now(), life: Life::Running };
         let link = Arc::new(Link { socket, calls: Mutex::new(calls) });
         let (outbox, queue) = mpsc::channel();
-        let worker = Self { link: link.clone(), outbox, started: Instant::now() };
-        let listener = Listener { link: link.clone(), profile: profile.clone(), budget, runtime: Handle::current() };
+        let worker = Self { link: link.clone(), outbox, started: Instant::now(), notices: Arc::default() };
+        let listener =
+            Listener { link: link.clone(), profile: profile.clone(), budget, roster, runtime: Handle::current() };
         std::thread::Builder::new().name("worker-in".into()).spawn(move || {
             listener.listen();
             listener.link.reap(child);
@@ -121,6 +132,12 @@ impl Worker {
 
     pub fn send(&self, message: ToWorker, descriptors: Vec<OwnedFd>, slot: &Arc<Slot>) {
         let _ = self.outbox.send((message, descriptors, slot.clone()));
+    }
+
+    pub fn ask_to_make_way(&self, origin: OriginId) {
+        if Arc::strong_count(&self.notices) <= MAX_UNSENT_NOTICES {
+            let _ = self.outbox.send((ToWorker::MakeWay(origin), Vec::new(), self.notices.clone()));
+        }
     }
 
     pub fn is_alive(&self) -> bool {
@@ -197,6 +214,7 @@ struct Listener {
     link: Arc<Link>,
     profile: Profile,
     budget: Arc<Budget>,
+    roster: Weak<Roster>,
     runtime: Handle,
 }
 
@@ -207,9 +225,17 @@ impl Listener {
             // This thread makes the worker's writes to the disk.
             lower_priority();
         }
+        let mut next_notice = Instant::now();
         while let Ok(message) = self.receive() {
             let vetted = match message {
                 FromWorker::Heartbeat => None,
+                FromWorker::ShutOut(origin) => {
+                    if let Some(roster) = self.roster.upgrade().filter(|_| Instant::now() >= next_notice) {
+                        next_notice = Instant::now() + NOTICE_INTERVAL;
+                        roster.make_way_for(&self.profile, origin);
+                    }
+                    None
+                }
                 FromWorker::Event { id, event: Event::Done(result) } => self.vet_end(id, result),
                 FromWorker::Event { id, event } => self.vet_progress(id, event),
             };

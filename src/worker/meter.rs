@@ -10,10 +10,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::unistd::{SysconfVar, sysconf};
 
-use super::budget::WORKER_BYTES;
+use super::budget::{CLIENT_BYTES, WORKER_BYTES};
 
 /// A job that has to ask for memory asks for this much to spare, or for a quarter of what it has if that is more.
 const MIN_SPARE_BYTES: u64 = 2 << 20;
+/// A job with more than this first has the allocator return what is free, which takes too long to do for all.
+const LARGE_ALLOWANCE_BYTES: u64 = 16 << 20;
 
 pub struct Meter {
     statm: File,
@@ -44,6 +46,12 @@ impl Meter {
         }
     }
 
+    /// Whether the process has more than its running jobs explain, even if each has two buffers for a moment. Idle
+    /// connections keep theirs, and nobody is charged for those.
+    pub fn has_uncharged_buffers(&self) -> bool {
+        self.excess() > CLIENT_BYTES + (self.charged.load(Ordering::Relaxed) - WORKER_BYTES)
+    }
+
     fn excess(&self) -> u64 {
         self.anonymous_bytes().unwrap_or(0).saturating_sub(self.charged.load(Ordering::Relaxed))
     }
@@ -60,8 +68,15 @@ impl Meter {
 impl Allowance {
     /// How much the job must ask for before it goes on, if anything.
     pub fn shortfall(&self) -> Option<u64> {
+        if self.bytes() > LARGE_ALLOWANCE_BYTES {
+            self.meter.trim();
+        }
         let excess = self.meter.excess();
-        (excess > 0).then(|| excess + MIN_SPARE_BYTES.max(self.bytes.load(Ordering::Relaxed) / 4))
+        (excess > 0).then(|| excess + MIN_SPARE_BYTES.max(self.bytes() / 4))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Ordering::Relaxed)
     }
 
     pub fn add(&self, bytes: u64) {

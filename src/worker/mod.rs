@@ -8,7 +8,7 @@
 //! 2. `dispatch` starts it. `role` says which kind of worker does it, and `roster` finds or starts that worker.
 //! 3. `link` carries the messages of `protocol`. A worker with a user's settings counts as that user's code, so `vetting`
 //!    checks all that a worker says, and `staging` keeps such a worker from the cache's files.
-//! 4. `call` hands the job's events to its caller.
+//! 4. `call` hands the job's events to its caller, and preempts a job that has had its `turn` and keeps another out.
 //!
 //! In the worker, `process` is the main loop, `jobs` does the work, and `meter` keeps its memory within what is charged.
 //! `writes` keeps a disk that hangs from stopping the other jobs.
@@ -30,6 +30,7 @@ mod roster;
 mod shares;
 mod staging;
 mod transfer;
+mod turn;
 mod vetting;
 mod view;
 mod warm;
@@ -43,3 +44,4 @@ pub use jobs::EMPTY_DIRECTORY_MARKER;
 pub use process::serve;
 pub use protocol::{Event, Job, MAX_BATCH_SPANS, Outcome, Part, Piece, Question};
 pub use shares::{Slot, Work};
+pub use turn::Turn;

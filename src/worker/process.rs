@@ -66,6 +66,14 @@ impl Reporter {
         }
     }
 
+    /// Pauses the job while the worker has more memory than has been charged.
+    pub async fn wait_for_memory(&self) -> Result<()> {
+        if let Some(bytes) = self.memory.shortfall() {
+            self.memory.add(self.ask(Question::Memory(bytes)).await?);
+        }
+        Ok(())
+    }
+
     pub async fn ask(&self, question: Question) -> Result<u64> {
         // Held across the question, so that two threads of one job get their own answers.
         let mut answers = self.answers.lock().await;
@@ -100,12 +108,19 @@ pub fn serve() -> Result<()> {
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     runtime.thread_name(role.to_string());
     let runtime = runtime.worker_threads(threads).max_blocking_threads(MAX_BLOCKING_THREADS).enable_all().build()?;
+    let announcer = Arc::downgrade(&shared);
+    shared.sources.clients.when_shut_out(move |origin| {
+        let _ = announcer.upgrade().map(|shared| shared.send(&FromWorker::ShutOut(origin)));
+    });
     let (beating, trimmed, woken) = (shared.clone(), meter.clone(), runtime.handle().clone());
     std::thread::spawn(move || {
         loop {
             std::thread::sleep(HEARTBEAT);
             let _ = beating.send(&FromWorker::Heartbeat);
             trimmed.trim();
+            if trimmed.has_uncharged_buffers() {
+                beating.sources.clients.free_buffers();
+            }
             // The thread that watched the sockets may be stuck in a write. An idle one takes over only when it is woken.
             woken.spawn(async {});
         }
@@ -137,6 +152,7 @@ pub fn serve() -> Result<()> {
                 });
             }
             ToWorker::Cancel { id } => drop(shared.running.lock().remove(&id)),
+            ToWorker::MakeWay(origin) => shared.sources.clients.make_way(origin),
             ToWorker::Answer { id, answer } => {
                 if let Some(controls) = shared.running.lock().get(&id) {
                     let _ = controls.answers.send(answer);

@@ -11,7 +11,7 @@ use crate::archive::Span;
 use crate::archive::index::Header;
 use crate::error::Result;
 use crate::resource::Version;
-use crate::source::{Children, Listed, Policy, Probe};
+use crate::source::{Children, Listed, OriginId, Policy, Probe};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 /// The most spans in one [`Job::Extract`].
@@ -52,13 +52,20 @@ pub enum ToWorker {
         id: u64,
         answer: Result<u64>,
     },
+    /// Another worker has sent [`FromWorker::ShutOut`].
+    MakeWay(OriginId),
 }
 
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(strum::VariantNames))]
 pub enum FromWorker {
     Heartbeat,
-    Event { id: u64, event: Event },
+    /// A server does not serve this worker, perhaps because another worker's idle connection has its only place.
+    ShutOut(OriginId),
+    Event {
+        id: u64,
+        event: Event,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -4,8 +4,7 @@
 //! some: it retires the idle worker that was used least recently. If none is idle, an old worker gets no more jobs and
 //! ends with its last, so that containers take turns and a long fetch does not keep the others out.
 //!
-//! A busy worker may be waiting for a slow source. So if no room comes soon, a user who has no worker of that role gets
-//! one all the same.
+//! A retired worker's last jobs may be waiting for a slow source. If that keeps another user out, they are preempted.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -21,6 +20,7 @@ use super::role::{Profile, Role};
 use crate::config::Config;
 use crate::error::{During, Result};
 use crate::scheduler::pool::{Claim, Permit};
+use crate::source::OriginId;
 
 /// A worker that is stuck in the kernel cannot be ended.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -29,14 +29,12 @@ const IDLE_LIFETIME: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a busy worker takes new jobs while others wait. Each turn costs a start and new connections.
 const MIN_TURN: Duration = Duration::from_secs(2);
-/// How long other users' workers can keep a user from having any.
-const MAX_WAIT_FOR_OTHERS: Duration = Duration::from_millis(250);
 
 type Gate = tokio::sync::Mutex<()>;
 
 pub(super) struct Roster {
-    config: Config,
-    budget: Arc<Budget>,
+    pub config: Config,
+    pub budget: Arc<Budget>,
     /// The workers that take jobs. One that is removed ends with its last [`super::Call`].
     active: Mutex<HashMap<Profile, Arc<Worker>>>,
     /// Held while a worker is waited for and started, so that the jobs of one profile start only one.
@@ -62,6 +60,13 @@ impl Roster {
         }
     }
 
+    /// A new worker that gets no other job. It is charged as one that unpacks, even for a public resource.
+    pub async fn worker_for_one_job(self: &Arc<Self>, profile: &Profile) -> Result<Arc<Worker>> {
+        let memory = self.wait_for_room(&Profile::new(Role::Cache, &profile.identity)).await;
+        let (roster, profile) = (self.clone(), profile.clone());
+        tokio::task::spawn_blocking(move || roster.spawn(&profile, memory)).await?
+    }
+
     /// Starts a worker in the background if there is room, so that a job that is likely to come need not wait for it.
     pub fn start_early(self: &Arc<Self>, profile: Profile) {
         if self.find(&profile).is_none()
@@ -85,7 +90,9 @@ impl Roster {
         let roster = self.clone();
         tokio::task::spawn_blocking(move || {
             let _starting = starting;
-            roster.spawn(&profile, memory)
+            let worker = roster.spawn(&profile, memory)?;
+            roster.active.lock().insert(profile, worker.clone());
+            Ok(worker)
         })
     }
 
@@ -107,14 +114,9 @@ impl Roster {
         if let Some(memory) = pool.try_acquire(Claim::blocking(user, bytes)) {
             return Some(memory);
         }
-        let mut memory = std::pin::pin!(async {
-            match tokio::time::timeout(MAX_WAIT_FOR_OTHERS, pool.acquire(Claim::blocking(user, bytes))).await {
-                Ok(memory) => memory,
-                Err(_) => pool.acquire(Claim::assured(user, bytes)).await,
-            }
-        });
+        let mut memory = std::pin::pin!(pool.acquire(Claim::blocking(user, bytes)));
         loop {
-            self.make_room(profile, pool.free() < bytes);
+            self.make_room(profile, pool.is_too_full_for(user, bytes));
             if let Ok(memory) = tokio::time::timeout(RETRY_INTERVAL, &mut memory).await {
                 return Some(memory);
             }
@@ -132,14 +134,22 @@ impl Roster {
         }
     }
 
-    fn spawn(&self, profile: &Profile, memory: Option<Permit>) -> Result<Arc<Worker>> {
+    fn spawn(self: &Arc<Self>, profile: &Profile, memory: Option<Permit>) -> Result<Arc<Worker>> {
         let mut links = self.links.lock();
-        let worker = Worker::spawn(profile, &self.config, self.budget.clone(), memory);
+        let worker = Worker::spawn(profile, self, memory);
         let worker = Arc::new(worker.during(|| "cannot start a worker")?);
         links.retain(|link| link.strong_count() > 0);
         links.push(Arc::downgrade(&worker.link));
-        self.active.lock().insert(profile.clone(), worker.clone());
         Ok(worker)
+    }
+
+    /// The worker of `shut_out` is not served by `origin`, where the others may have idle connections.
+    pub fn make_way_for(&self, shut_out: &Profile, origin: OriginId) {
+        for (profile, worker) in self.active.lock().iter() {
+            if profile != shut_out && matches!(profile.role, Role::Public | Role::Source) {
+                worker.ask_to_make_way(origin);
+            }
+        }
     }
 
     pub fn retire_idle(&self) {
@@ -174,12 +184,12 @@ struct Usage<'a> {
 /// Which of `peers` is to make way for a worker of the same role.
 fn choose_to_retire<'a>(wanted: &Profile, peers: &[Usage<'a>]) -> Option<&'a Profile> {
     let idlest = peers.iter().filter(|peer| peer.idle >= Some(RETRY_INTERVAL)).max_by_key(|peer| peer.idle);
-    // The jobs of other roles may wait for later jobs of the same worker, or take very long.
+    // A user's jobs of other roles may wait for later jobs of the same worker, or take very long.
     let takes_turns = wanted.role == Role::Source;
     let is_own = |peer: &Usage| peer.profile.identity.uid == wanted.identity.uid;
     // Only a user who has no worker at all may end the turn of another user's.
     let has_one = peers.iter().any(is_own);
-    let due = peers.iter().filter(|peer| takes_turns && peer.age >= MIN_TURN && (is_own(peer) || !has_one));
+    let due = peers.iter().filter(|peer| peer.age >= MIN_TURN && (takes_turns && is_own(peer) || !has_one));
     idlest.or_else(|| due.max_by_key(|peer| peer.age)).map(|peer| peer.profile)
 }
 

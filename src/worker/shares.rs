@@ -8,8 +8,7 @@
 //! and a local source may lie in one of the node's own archives.
 //!
 //! A slot also holds the memory that such work usually needs, and for extraction a processor. Those come from pools
-//! of the whole node, in which users have shares too. Where the holders may be waiting for their sources, each user is
-//! assured of one slot's memory.
+//! of the whole node, in which users have shares too.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -73,10 +72,10 @@ impl Work<'_> {
     fn memory(self, user: u32) -> Option<(Purpose, Claim)> {
         match self {
             Self::Source(_) if self.is_nested() => {
-                Some((Purpose::NestedTransfers, Claim::assured(user, TRANSFER_BYTES)))
+                Some((Purpose::NestedTransfers, Claim::blocking(user, TRANSFER_BYTES)))
             }
-            Self::Source(_) => Some((Purpose::Transfers, Claim::assured(user, TRANSFER_BYTES))),
-            Self::Table => Some((Purpose::Unpacking, Claim::assured(user, UNPACK_BYTES))),
+            Self::Source(_) => Some((Purpose::Transfers, Claim::blocking(user, TRANSFER_BYTES))),
+            Self::Table => Some((Purpose::Unpacking, Claim::blocking(user, UNPACK_BYTES))),
             Self::Extraction(priority) => Some((Purpose::Extraction, Claim::new(user, priority, EXTRACTION_BYTES))),
             Self::Mount | Self::Other => None,
         }
@@ -106,16 +105,13 @@ pub(super) struct Share {
     /// A quota exists only while some of it is in use.
     quotas: Mutex<HashMap<Quota, Weak<Semaphore>>>,
     remote_jobs: usize,
-    /// Held by the one job of the user that may grow beyond the memory budget.
-    pub overdraft: Arc<Semaphore>,
     /// When the bandwidth that was last booked for the user is used up.
     pub booked_until: tokio::sync::Mutex<Instant>,
 }
 
 impl Share {
     pub fn new(uid: u32, remote_jobs: usize) -> Self {
-        let (overdraft, booked_until) = (Arc::new(Semaphore::new(1)), Instant::now().into());
-        Self { uid, quotas: Mutex::default(), remote_jobs, overdraft, booked_until }
+        Self { uid, quotas: Mutex::default(), remote_jobs, booked_until: Instant::now().into() }
     }
 
     fn size_of(&self, quota: &Quota) -> usize {
@@ -146,6 +142,8 @@ pub struct Slot {
     pub(super) priority: Priority,
     /// It is for a local source on a node's mount.
     pub(super) is_nested: bool,
+    /// The pool that its memory is from.
+    pub(super) purpose: Option<Purpose>,
     /// None was free at first, so the job may no longer be wanted.
     pub waited: bool,
     permits: Arc<Permits>,
@@ -160,7 +158,15 @@ struct Permits {
 
 impl Slot {
     fn new(share: Arc<Share>, work: Work<'_>, permits: Permits) -> Self {
-        Self { share, priority: work.priority(), is_nested: work.is_nested(), waited: false, permits: permits.into() }
+        let purpose = work.memory(share.uid).map(|(purpose, _)| purpose);
+        Self {
+            share,
+            purpose,
+            priority: work.priority(),
+            is_nested: work.is_nested(),
+            waited: false,
+            permits: permits.into(),
+        }
     }
 
     /// Gives back the memory that the slot's job turns out not to need.
@@ -287,12 +293,12 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn work_that_waits_for_sources_leaves_a_slot_for_any_number_of_users() {
+    async fn any_number_of_users_stay_within_the_budget_and_no_one_user_keeps_another_out() {
         let (shares, url) = (shares(ByteSize::mib(256), 2), Url::parse("http://a/f").unwrap());
         for work in [Work::Source(&url), Work::Table] {
             let take_all = |uid| std::iter::from_fn(|| shares.try_slot(uid, work)).collect::<Vec<_>>();
-            let taken: Vec<Vec<Slot>> = (1..=20).map(take_all).collect();
-            assert!(taken.iter().all(|slots| !slots.is_empty()) && taken[19].len() == 1);
+            let taken: Vec<Vec<Slot>> = (1..=1000).map(take_all).collect();
+            assert!(!taken[1].is_empty() && shares.budget.in_use() < 100 << 20);
         }
     }
 

@@ -16,7 +16,7 @@ use super::process::Reporter;
 use super::{Event, Outcome, Part, Piece, Question};
 use crate::error::{Cause, During, Fault, Result};
 use crate::resource::{Version, redacted};
-use crate::source::{Body, Source};
+use crate::source::{Body, Source, as_batch};
 
 /// Written bytes are reported once there are so many, or when no more come for a moment.
 const REPORT_BYTES: u64 = 512 << 10;
@@ -43,7 +43,7 @@ impl Transfer<'_> {
     /// For a step that may have to list a directory.
     pub async fn listing<T>(&self, url: &Url, step: impl Future<Output = Result<T>>) -> Result<T> {
         let patience = if url.scheme().starts_with("http") { 1 } else { LISTING_PATIENCE };
-        within(self.reporter.shared.timeout * patience, step).await
+        within(self.reporter.shared.timeout * patience, as_batch(step)).await
     }
 
     pub async fn confirm(&self, url: &Url, version: &Version) -> Result<()> {

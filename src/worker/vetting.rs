@@ -73,7 +73,7 @@ impl Expected {
             (Self::Pieces(pieces), Event::Answered) => !std::mem::replace(&mut pieces.is_answered, true),
             (Self::Digest | Self::Download | Self::Pieces(_), Event::Ask(Question::Pace(bytes)))
             | (Self::Download | Self::Table, Event::Ask(Question::Reserve(bytes))) => *bytes <= Tree::MAX_BYTES,
-            (Self::Table, Event::Ask(Question::Memory(_))) => true,
+            (Self::Table | Self::Spans { .. }, Event::Ask(Question::Memory(_))) => true,
             (Self::Table, Event::Ask(Question::Need(_) | Question::Expect(_) | Question::NeedFrom(_))) => true,
             _ => false,
         }

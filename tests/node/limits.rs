@@ -214,8 +214,107 @@ fn however_many_users_wait_for_slow_tarballs_another_unpacks() {
         eventually(&format!("Bob has read beside {} others", slow.len()), || bobs.try_wait().unwrap().is_some());
         assert!(bobs.wait().unwrap().success());
     }
+    // The base, the unpacking of three and the workers and requests of four. All six would be charged over 160 MiB.
+    let charged = node.status()["memory_bytes"].as_u64().unwrap();
+    assert!(charged <= 140 << 20, "{} MiB", charged >> 20);
     drop(halt);
     assert!(slow.iter_mut().all(|task| task.wait().unwrap().success()));
+}
+
+#[test]
+fn more_users_than_the_budget_has_workers_for_take_turns_at_sources_that_cannot_be_resumed() {
+    if !needs_root() {
+        return;
+    }
+    let node = Node::with_config("memory_budget = '256MiB'\ntimeout = '5min'");
+    let (content, server) = (random_bytes(100_000, 1), node.status()["pid"].as_i64().unwrap());
+    node.write("f", &content);
+    let users = ["daemon", "sys", "games", "man", "lp", "mail", "news", "uucp"];
+    for quirks in
+        [Quirks { ignores_ranges: true, ..Quirks::default() }, Quirks { no_length: true, ..Quirks::default() }]
+    {
+        let origin = Origin::with(quirks);
+        let run = |user: &'static str, name: &str| {
+            let url = origin.put(&format!("{name}-{user}"), &content);
+            node.sh_as(User(user), &format!("exec sidefs run --visibility private --files {url}#f -- cmp f $HOME/../f"))
+        };
+        let halt = origin.halt_halfway("slow");
+        let mut slow: Vec<_> = users.iter().map(|user| run(user, "slow").spawn().unwrap()).collect();
+        eventually("each has had a turn", || halt.files() == users.len());
+        // There is room for four of the users' workers, beside the two public ones.
+        assert!(children(server).len() <= 6, "{} workers", children(server).len());
+        run(User::BOB.0, "quick").ok();
+        drop(halt);
+        assert!(slow.iter_mut().all(|task| task.wait().unwrap().success()));
+    }
+}
+
+#[test]
+fn workers_that_do_not_end_their_preempted_jobs_are_ended() {
+    if !needs_root() {
+        return;
+    }
+    let (node, origin) = (Node::with_config("memory_budget = '256MiB'\ntimeout = '5min'"), Origin::start());
+    let run = |user: &'static str, name: &str| {
+        let url = origin.put(&format!("{name}-{user}"), name);
+        node.sh_as(User(user), &format!("exec sidefs run --visibility private --files {url}#f -- grep -q {name} f"))
+    };
+    let halt = origin.halt_halfway("slow");
+    let mut slow = ["daemon", "sys", "games", "man"].map(|user| run(user, "slow").spawn().unwrap());
+    eventually("they have all the workers", || halt.files() == slow.len());
+    let workers = children(node.status()["pid"].as_i64().unwrap());
+    workers.iter().for_each(|worker| signal(*worker, rustix::process::Signal::STOP));
+    let mut bobs = run(User::BOB.0, "quick").spawn().unwrap();
+    eventually("Bob has read", || bobs.try_wait().unwrap().is_some());
+    workers.iter().for_each(|worker| signal(*worker, rustix::process::Signal::CONT));
+    drop(halt);
+    assert!(slow.iter_mut().chain([&mut bobs]).all(|task| task.wait().unwrap().success()));
+}
+
+#[test]
+fn a_window_that_outgrows_its_part_borrows_and_one_that_never_fits_is_refused() {
+    let node = Node::with_config("memory_budget = '256MiB'");
+    let block = random_bytes(1 << 20, 1);
+    for (window_log, fits) in [(25, true), (27, false)] {
+        let (size, mut crc) = (1u32 << window_log, crc32fast::Hasher::new());
+        let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+        encoder.window_log(window_log).unwrap();
+        for _ in 0..size >> 20 {
+            encoder.write_all(&block).unwrap();
+            crc.update(&block);
+        }
+        let packed = encoder.finish().unwrap();
+        node.write(&format!("{window_log}/m.zst"), &packed);
+        // A zip of the one member `m`, whose method is 93.
+        let sizes = [crc.finalize(), packed.len() as u32, size].map(u32::to_le_bytes).concat();
+        let fields = [&b"\x3f\0\0\0\x5d\0\0\0\x21\0"[..], &sizes, b"\x01\0\0\0"].concat();
+        let member = [&b"PK\x03\x04"[..], &fields, b"m", &packed].concat();
+        let directory = [&b"PK\x01\x02\x3f\0"[..], &fields, &[0; 14], b"m"].concat();
+        let place = [directory.len() as u32, member.len() as u32].map(u32::to_le_bytes).concat();
+        let end = [&b"PK\x05\x06\0\0\0\0\x01\0\x01\0"[..], &place, &[0; 2]].concat();
+        node.write(&format!("{window_log}/m.zip"), [member, directory, end].concat());
+        for name in ["m.zst", "m.zip"] {
+            let mut read =
+                node.sh(&format!("sidefs run --archives {window_log}/{name}#a -- cmp -n 1 a/m a/m -i 1:1048577"));
+            if fits {
+                read.ok();
+            } else {
+                read.fails(&["more memory than a `memory_budget` of 256"]);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_worker_does_not_keep_the_buffers_of_many_idle_connections() {
+    let node = Node::with_config("timeout = '5min'");
+    let origin = Origin::with(Quirks { link: Some(Link::WIDE), ..Quirks::default() });
+    let content = random_bytes(2 << 20, 1);
+    let urls: Vec<String> = (0..60).map(|number| origin.put(&format!("f{number}"), &content)).collect();
+    node.create(&format!("--fetch eager --files {}", urls.join(",")));
+    let workers = children(node.status()["pid"].as_i64().unwrap());
+    let anonymous_kib = |worker| node.sh(&format!("awk '/RssAnon/ {{ print $2 }}' /proc/{worker}/status")).ok();
+    eventually("they are freed", || workers.iter().all(|it| anonymous_kib(it).parse::<u64>().unwrap() < 5 << 10));
 }
 
 #[test]

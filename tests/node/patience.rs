@@ -170,3 +170,56 @@ fn a_read_that_no_container_has_credentials_for_fails_at_once() {
     let path = node.sh(&format!("sidefs run --fetch demand --visibility private --files {url} -- {task}")).ok();
     node.sh(&format!("timeout 60 tail -c 1 {path}")).exits(1).says(&["Input/output error"]);
 }
+
+/// Serves the file `f` over HTTP, S3 and WebHDFS on one connection, for as long as its client keeps that open. The others
+/// get 503. HTTP needs a login. It logs each answer's status.
+const ONE_CONNECTION: &str = r#"
+import http.server as h, json, threading
+slot, content = threading.Semaphore(1), open('f', 'rb').read()
+class Handler(h.BaseHTTPRequestHandler):
+    protocol_version = 'HTTP/1.1'
+    def handle(self):
+        self.has_slot = slot.acquire(False)
+        try: super().handle()
+        finally: self.has_slot and slot.release()
+    def do_GET(self):
+        status, body, headers = 200, content, {'ETag': '"1"', 'Last-Modified': 'Mon, 01 Jan 2001 00:00:00 GMT'}
+        if not self.has_slot: status, body, headers = 503, b'', {'Connection': 'close'}
+        elif self.path == '/f' and 'Authorization' not in self.headers: status, body = 401, b''
+        elif 'GETFILESTATUS' in self.path:
+            body = json.dumps({'FileStatus': {'type': 'FILE', 'length': len(content), 'modificationTime': 1000,
+                'permission': '600', 'pathSuffix': '', 'owner': 'o', 'group': 'g', 'fileId': 1}}).encode()
+        elif 'BLOCK' in self.path: body = b'{"LocatedBlocks": {"fileLength": 7, "isUnderConstruction": false}}'
+        self.send_response(status)
+        for header in {**headers, 'Content-Length': len(body)}.items(): self.send_header(*header)
+        self.end_headers()
+        if self.command == 'GET': self.wfile.write(body)
+    do_HEAD = do_GET
+server = h.ThreadingHTTPServer(('127.0.0.1', 0), Handler)
+print(server.server_port, flush=True)
+server.serve_forever()
+"#;
+
+#[test]
+fn workers_hand_each_other_the_one_connection_that_a_server_allows() {
+    if !needs_root() || !needs(&["python3"]) {
+        return;
+    }
+    for url in ["http://127.0.0.1:$port/f", "s3://bucket/f", "webhdfs://127.0.0.1:$port/f"] {
+        // An idle connection would stay for longer than the others are willing to wait.
+        let node = Node::with_config("timeout = '5min'\nretry_for = '40s'");
+        node.write("f", "content");
+        node.write("server.py", ONE_CONNECTION);
+        // Each value of `TZ` gets a worker of its own.
+        let script = format!(
+            "mkfifo port; python3 server.py > port 2> log & trap \"kill $!\" EXIT; read port < port
+            echo machine 127.0.0.1 login a password b > .netrc
+            export AWS_EC2_METADATA_DISABLED=true AWS_ENDPOINT_URL=http://127.0.0.1:$port
+            export AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b
+            for zone in A0 B0; do TZ=$zone sidefs run --files {url} -- cmp f $HOME/f || exit; done
+            grep -c '\" 503 ' log"
+        );
+        let refusals: u32 = node.sh(&script).ok().parse().unwrap();
+        assert!((1..100).contains(&refusals), "{refusals} refusals for {url}");
+    }
+}

@@ -1,58 +1,157 @@
 //! The pools of connections behind every protocol that runs over HTTP.
+//!
+//! A server that allows one connection refuses the next, or leaves it waiting, for as long as the first stays open. That
+//! one may lie idle in another worker. So a process that is shut out of an origin says so, and those that have been to
+//! that origin close their idle connections. That costs them a handshake each, so they do it only now and then.
 
 use std::collections::HashMap;
 use std::error::Error;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use reqwest::{Client, ClientBuilder, RequestBuilder, Response, header};
-use url::{Origin, Url};
+use reqwest::{Certificate, Client, RequestBuilder, Response, header};
+use serde::{Deserialize, Serialize};
+use url::Url;
 
+use super::Load;
+use super::batch::send_among_others;
 use crate::error::{Cause, Fault, Result};
+use crate::text;
 
 /// It allows for three lost packets at the start of a connection.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The longest that an idle connection is kept.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
-/// Each keeps its buffers, which the memory budget no longer counts.
 const MAX_IDLE_CONNECTIONS: usize = 64;
 /// How long connections to an origin are not kept, once it has left a request waiting.
 const CLOSING_PERIOD: Duration = Duration::from_secs(600);
+/// A process that an origin has not served for so long is shut out. Others make way for it at most this often.
+const SHUT_OUT_AFTER: Duration = Duration::from_secs(1);
+const MAX_REMEMBERED_ORIGINS: usize = 4096;
+/// A connection's read buffer grows with the bodies that it carries, up to 408 KiB, and stays while it is idle.
+/// `reqwest` has no setting for it. A shorter body than this leaves it small.
+const LONG_BODY_BYTES: u64 = 128 << 10;
 
-/// Loading the trust store takes longer than a small fetch, so plain HTTP has a client without it.
+/// Stands for a scheme, host and port, in messages that reach other users' workers.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct OriginId(u64);
+
+/// Whether a client obeys the proxy variables.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Route {
+    Usual,
+    /// For requests that carry credentials within a cluster or a machine.
+    Direct,
+}
+
+/// Whose certificates a client accepts. Loading the system's takes longer than a small fetch.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Trust {
+    Nobody,
+    System,
+    Bundle(PathBuf),
+}
+
+/// All of one process's connections.
 pub struct Clients {
-    plain: OnceLock<Result<Client>>,
-    secure: OnceLock<Result<Client>>,
-    ignore_proxies: bool,
     timeout: Duration,
-    /// When each origin last left a request waiting.
-    stalls: Mutex<HashMap<Origin, Instant>>,
+    pools: Mutex<HashMap<(Route, Trust), Client>>,
+    history: Mutex<History>,
+    announce: OnceLock<Box<dyn Fn(OriginId) + Send + Sync>>,
+}
+
+#[derive(Default)]
+struct History {
+    origins: HashMap<OriginId, Visits>,
+    made_way: Option<Instant>,
+    /// Since idle connections were last closed.
+    has_had_long_body: bool,
+}
+
+#[derive(Default)]
+struct Visits {
+    /// It has been asked since idle connections were last closed.
+    may_be_connected: bool,
+    served: Option<Instant>,
+    stalled: Option<Instant>,
+}
+
+impl History {
+    fn of(&mut self, origin: OriginId) -> &mut Visits {
+        if self.origins.len() >= MAX_REMEMBERED_ORIGINS && !self.origins.contains_key(&origin) {
+            self.origins.clear();
+        }
+        self.origins.entry(origin).or_default()
+    }
+}
+
+fn is_within(time: Option<Instant>, period: Duration) -> bool {
+    time.is_some_and(|time| time.elapsed() < period)
 }
 
 impl Clients {
     /// `timeout` is how long a source may stay silent.
     pub fn new(timeout: Duration) -> Self {
-        Self {
-            plain: OnceLock::new(),
-            secure: OnceLock::new(),
-            ignore_proxies: false,
-            timeout,
-            stalls: Mutex::default(),
+        Self { timeout, pools: Mutex::default(), history: Mutex::default(), announce: OnceLock::new() }
+    }
+
+    /// `announce` is to have the node's other processes call [`Self::make_way`].
+    pub fn when_shut_out(&self, announce: impl Fn(OriginId) + Send + Sync + 'static) {
+        let _ = self.announce.set(Box::new(announce));
+    }
+
+    /// Another process is shut out of `origin`.
+    pub fn make_way(&self, origin: OriginId) {
+        let mut history = self.history.lock();
+        if history.origins.get(&origin).is_some_and(|visits| visits.may_be_connected)
+            && !is_within(history.made_way, SHUT_OUT_AFTER)
+        {
+            history.made_way = Some(Instant::now());
+            drop(history);
+            self.close_idle();
         }
     }
 
-    /// Clients that ignore the proxy variables, for requests that carry credentials within a cluster or a machine.
-    pub fn direct(timeout: Duration) -> Self {
-        Self { ignore_proxies: true, ..Self::new(timeout) }
+    /// Closes the idle connections if their buffers may be large.
+    pub fn free_buffers(&self) {
+        if self.history.lock().has_had_long_body {
+            self.close_idle();
+        }
     }
 
-    /// The settings that all clients share.
-    ///
+    /// Busy connections close when their responses end.
+    fn close_idle(&self) {
+        let (mut pools, mut history) = (self.pools.lock(), self.history.lock());
+        pools.clear();
+        history.has_had_long_body = false;
+        history.origins.values_mut().for_each(|visits| visits.may_be_connected = false);
+    }
+
+    /// The client for `url`, which trusts only the CAs in `bundle` if there is one.
+    pub fn for_url(&self, url: &Url, route: Route, bundle: Option<&Path>) -> Result<Client> {
+        static HAS_SECURE_PROXY: OnceLock<bool> = OnceLock::new();
+        let find_proxy = || std::env::vars_os().any(|(_, value)| value.as_encoded_bytes().starts_with(b"https:"));
+        let trust = match (url.scheme(), bundle) {
+            ("https", Some(bundle)) => Trust::Bundle(bundle.to_owned()),
+            (scheme, _) if scheme == "https" || *HAS_SECURE_PROXY.get_or_init(find_proxy) => Trust::System,
+            _ => Trust::Nobody,
+        };
+        let (mut pools, key) = (self.pools.lock(), (route, trust));
+        if let Some(client) = pools.get(&key) {
+            return Ok(client.clone());
+        }
+        let client = self.build(route, &key.1)?;
+        pools.insert(key, client.clone());
+        Ok(client)
+    }
+
     /// A request that timed out must be made again on a live connection. With HTTP/1 it has closed its own, and those
     /// that lay idle beside it, which the same firewall may have forgotten, have expired by then. HTTP/2 would keep the
     /// dead connection, and would also put all of a file's ranges on one.
-    pub fn builder(&self) -> ClientBuilder {
+    fn build(&self, route: Route, trust: &Trust) -> Result<Client> {
         let builder = Client::builder()
             .user_agent(concat!("sidefs/", env!("CARGO_PKG_VERSION")))
             .redirect(reqwest::redirect::Policy::none())
@@ -61,36 +160,72 @@ impl Clients {
             .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
             .http1_only()
             .http1_title_case_headers();
-        if self.ignore_proxies { builder.no_proxy() } else { builder }
-    }
-
-    /// Sends `request`, which is for `url`.
-    ///
-    /// A server that serves one connection at a time leaves the others waiting for as long as ours stays open. So once
-    /// an origin has been silent for half of the timeout, each request to it closes its connection.
-    pub async fn send(&self, url: &Url, mut request: RequestBuilder) -> Result<Response> {
-        let is_recent = |time: &Instant| time.elapsed() < CLOSING_PERIOD;
-        if self.stalls.lock().get(&url.origin()).is_some_and(is_recent) {
-            request = request.header(header::CONNECTION, "close");
-        }
-        let mut answer = std::pin::pin!(request.send());
-        if let Ok(answer) = tokio::time::timeout(self.timeout / 2, &mut answer).await {
-            return answer.map_err(transport_fault);
-        }
-        self.stalls.lock().retain(|_, time| is_recent(time));
-        self.stalls.lock().insert(url.origin(), Instant::now());
-        answer.await.map_err(transport_fault)
-    }
-
-    pub fn for_url(&self, url: &Url) -> Result<Client> {
-        let build = |secure: bool| {
-            let secure_proxy = std::env::vars_os().any(|(_, value)| value.as_encoded_bytes().starts_with(b"https:"));
-            let builder = if secure || secure_proxy { self.builder() } else { self.builder().tls_certs_only([]) };
-            builder.build().map_err(transport_fault)
+        let builder = if route == Route::Direct { builder.no_proxy() } else { builder };
+        let builder = match trust {
+            Trust::Nobody => builder.tls_certs_only([]),
+            Trust::System => builder,
+            Trust::Bundle(bundle) => builder.tls_certs_only(certificates_in(bundle)?),
         };
-        let secure = url.scheme() == "https";
-        if secure { &self.secure } else { &self.plain }.get_or_init(|| build(secure)).clone()
+        builder.build().map_err(transport_fault)
     }
+
+    /// Sends `request`, and makes room for it at a server that allows few connections.
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        send_among_others(request, |request| self.send_once(request)).await
+    }
+
+    /// A server may leave all others waiting for as long as one of this process's own stays open. So once an origin
+    /// has been silent for half of the timeout, each request to it closes its connection.
+    async fn send_once(&self, request: RequestBuilder) -> Result<Response> {
+        let (client, request) = request.build_split();
+        let mut request = request.map_err(transport_fault)?;
+        let origin = OriginId(BuildHasherDefault::<DefaultHasher>::new().hash_one(request.url().origin()));
+        let stalled = {
+            let mut history = self.history.lock();
+            let visits = history.of(origin);
+            visits.may_be_connected = true;
+            visits.stalled
+        };
+        if is_within(stalled, CLOSING_PERIOD) {
+            request.headers_mut().insert(header::CONNECTION, header::HeaderValue::from_static("close"));
+        }
+        // An upload takes long without being left waiting.
+        let (may_stall, started) = (request.body().is_none(), Instant::now());
+        let mut answer = std::pin::pin!(client.execute(request));
+        let answer = loop {
+            if let Ok(answer) = tokio::time::timeout(SHUT_OUT_AFTER.min(self.timeout / 2), &mut answer).await {
+                break answer;
+            }
+            self.note_unserved(origin);
+            if may_stall && started.elapsed() >= self.timeout / 2 {
+                self.history.lock().of(origin).stalled = Some(Instant::now());
+            }
+        };
+        match &answer {
+            Ok(response) if Load::of(response) == Load::Unknown => {
+                let mut history = self.history.lock();
+                history.has_had_long_body |= response.content_length().is_none_or(|bytes| bytes >= LONG_BODY_BYTES);
+                history.of(origin).served = Some(Instant::now());
+            }
+            _ => self.note_unserved(origin),
+        }
+        answer.map_err(transport_fault)
+    }
+
+    fn note_unserved(&self, origin: OriginId) {
+        let served = self.history.lock().of(origin).served;
+        if let Some(announce) = self.announce.get().filter(|_| !is_within(served, SHUT_OUT_AFTER)) {
+            announce(origin);
+        }
+    }
+}
+
+fn certificates_in(bundle: &Path) -> Result<Vec<Certificate>> {
+    let certificates = Certificate::from_pem_bundle(text::read_file(bundle)?.as_bytes()).unwrap_or_default();
+    if certificates.is_empty() {
+        return Err(Fault::other(format!("the CA bundle `{}` has no PEM certificates", bundle.display())));
+    }
+    Ok(certificates)
 }
 
 pub fn transport_fault(error: reqwest::Error) -> Fault {

@@ -2,6 +2,7 @@
 //!
 //! No conditional headers are sent: servers may ignore them, so the validators of each response are compared instead.
 
+mod batch;
 mod clients;
 mod overload;
 mod sign_in;
@@ -18,7 +19,8 @@ use parking_lot::Mutex;
 use reqwest::{Method, Response, StatusCode, header};
 use url::Url;
 
-pub use self::clients::{Clients, transport_fault};
+pub use self::batch::as_batch;
+pub use self::clients::{Clients, OriginId, Route, transport_fault};
 pub use self::overload::Load;
 use super::{Body, Probe, Settings, Source};
 use crate::error::{Cause, During, Fault, Outlook, Result};
@@ -114,8 +116,11 @@ impl Http {
         let Ask { method, range, check } = ask;
         let mut anonymous = url.clone();
         let _ = (anonymous.set_username(""), anonymous.set_password(None));
-        let mut request =
-            self.clients.for_url(url)?.request(method.clone(), anonymous).header(header::ACCEPT_ENCODING, "identity");
+        let mut request = self
+            .clients
+            .for_url(url, Route::Usual, None)?
+            .request(method.clone(), anonymous)
+            .header(header::ACCEPT_ENCODING, "identity");
         if let Some((user, password)) = self.login(url, with_netrc) {
             request = request.basic_auth(user, Some(password));
         }
@@ -126,7 +131,7 @@ impl Http {
             // A caching proxy must ask the origin.
             request = request.header(header::CACHE_CONTROL, "max-age=0");
         }
-        self.clients.send(url, request).await
+        self.clients.send(request).await
     }
 
     /// The declared URL's user info goes only to its own origin.

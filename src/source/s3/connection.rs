@@ -24,7 +24,7 @@ use super::credentials::Login;
 use super::options::Options;
 use super::rejection::{Rejection, library_fault};
 use crate::error::{Cause, Fault, Result};
-use crate::source::http::transport_fault;
+use crate::source::http::{Route, transport_fault};
 use crate::source::uploading::note_activity;
 
 /// A body is handed over in pieces of this size, each of which shows that the store is taking it.
@@ -174,7 +174,8 @@ impl Connection {
         if let Some(credential) = login.credential().await? {
             AwsAuthorizer::new(&credential, "s3", region).try_authorize(&mut signed, None).map_err(library_fault)?;
         }
-        let builder = self.bucket.client(&self.options, &url)?.request(request.method.clone(), url);
+        let client = self.bucket.clients.for_url(&url, Route::Usual, self.options.ca_bundle.as_deref())?;
+        let builder = client.request(request.method.clone(), url);
         let mut headers = signed.into_parts().0.headers;
         let builder = if request.method.is_safe() {
             builder
@@ -182,8 +183,8 @@ impl Connection {
             headers.insert(header::CONTENT_LENGTH, request.body.len().into());
             builder.body(in_pieces(request.body.clone()))
         };
-        builder.headers(headers).send().await.inspect(|_| note_activity()).map_err(|error| {
-            let fault = transport_fault(error).during(format!("the endpoint `{}`", self.location()));
+        self.bucket.clients.send(builder.headers(headers)).await.inspect(|_| note_activity()).map_err(|fault| {
+            let fault = fault.during(format!("the endpoint `{}`", self.location()));
             // Only a certificate's fault has a hint.
             if fault.hint.is_some() { fault.hint("Name the server's CA in `AWS_CA_BUNDLE`") } else { fault }
         })

@@ -26,9 +26,10 @@ use object_store::{GetOptions, ObjectStore, RetryConfig};
 use parking_lot::Mutex;
 use url::Url;
 
-use self::bucket::{Bucket, Clients};
+use self::bucket::Bucket;
 use self::connection::Connection;
 use self::rejection::library_fault;
+use super::http::Clients;
 use super::{Body, Children, Probe, Purpose, Settings, Source};
 use crate::error::{Cause, Fault, Result, printable};
 use crate::resource::{Version, Visibility, decode_path};
@@ -41,8 +42,8 @@ pub struct Buckets {
 }
 
 impl Buckets {
-    pub fn new(timeout: std::time::Duration) -> Self {
-        Self { clients: Arc::new(Clients::new(timeout)), known: Mutex::default() }
+    pub fn new(clients: Arc<Clients>) -> Self {
+        Self { clients, known: Mutex::default() }
     }
 
     pub fn open(&self, url: &Url, settings: &Arc<Settings>) -> Result<Arc<dyn Source>> {

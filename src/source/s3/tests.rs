@@ -19,7 +19,7 @@ fn open(endpoint: &str, url: &str, anonymous: bool) -> Arc<dyn Source> {
     let (timeout, retry_for) = Default::default();
     let settings =
         Settings { properties, policy: Policy::default(), user: "test".into(), anonymous, timeout, retry_for };
-    Buckets::new(timeout).open(&url.parse().unwrap(), &Arc::new(settings)).unwrap()
+    Buckets::new(Arc::new(Clients::new(timeout))).open(&url.parse().unwrap(), &Arc::new(settings)).unwrap()
 }
 
 fn wait<T>(work: impl Future<Output = T>) -> T {

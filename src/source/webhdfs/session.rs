@@ -12,7 +12,7 @@ use crate::error::{Cause, Fault, Result};
 use crate::resource::{decode_path, encode_name};
 use crate::source::Policy;
 use crate::source::hadoop::{Chunks, Failover, Setup, exception_fault, no_credentials, rejects_token};
-use crate::source::http::{Clients, Load, transport_fault};
+use crate::source::http::{Clients, Load, Route};
 use crate::source::uploading::note_activity;
 
 pub struct Request<'a> {
@@ -101,7 +101,7 @@ impl Session {
             Some(token) => url.query_pairs_mut().append_pair("delegation", token),
             None => url.query_pairs_mut().append_pair("user.name", &self.setup.user),
         };
-        send(self.start(request.method.clone(), &url)?).await
+        send(&self.clients, self.start(request.method.clone(), &url)?).await
     }
 
     /// Trades the Kerberos ticket for a token, unless another request has replaced `rejected` already.
@@ -113,7 +113,7 @@ impl Session {
         let url = self.url(address, &Request::new(Method::GET, "/", "GETDELEGATIONTOKEN"))?;
         let ticket = login::negotiate(url.host_str().unwrap_or_default().to_owned()).await?;
         let request = self.start(Method::GET, &url)?.header(header::AUTHORIZATION, ticket);
-        let response = send(request).await.map_err(|failure| failure.fault)?;
+        let response = send(&self.clients, request).await.map_err(|failure| failure.fault)?;
         Ok(issued.insert(json::token(response).await?).clone())
     }
 
@@ -125,8 +125,10 @@ impl Session {
     }
 
     fn start(&self, method: Method, url: &Url) -> Result<RequestBuilder> {
+        // Hadoop's client ignores the proxy variables too. A proxy's log would hold working delegation tokens.
+        let client = self.clients.for_url(url, Route::Direct, None)?;
         // Servers that guard against cross-site requests want this header, with any value.
-        Ok(self.clients.for_url(url)?.request(method, url.clone()).header("X-XSRF-HEADER", "sidefs"))
+        Ok(client.request(method, url.clone()).header("X-XSRF-HEADER", "sidefs"))
     }
 
     /// Where a name node's answer points, if it is a redirect.
@@ -148,7 +150,7 @@ impl Session {
             let body = reqwest::Body::wrap_stream(content);
             request = request.header(header::CONTENT_TYPE, "application/octet-stream").body(body);
         }
-        let response = send(request).await.map_err(|failure| failure.fault)?;
+        let response = send(&self.clients, request).await.map_err(|failure| failure.fault)?;
         if response.status().is_redirection() {
             return Err(Fault::other("the server redirected twice, which WebHDFS never does"));
         }
@@ -166,8 +168,8 @@ fn check_redirect(policy: &Policy, asked: &Url, target: &Url) -> Result<()> {
     if decode_path(asked.path()) == decode_path(target.path()) { Ok(()) } else { policy.check(target) }
 }
 
-async fn send(request: RequestBuilder) -> Result<Response, Failure> {
-    let response = request.send().await.map_err(transport_fault)?;
+async fn send(clients: &Clients, request: RequestBuilder) -> Result<Response, Failure> {
+    let response = clients.send(request).await?;
     note_activity();
     let (status, load) = (response.status(), Load::of(&response));
     if status.is_success() || status.is_redirection() {

@@ -125,6 +125,7 @@ fn messages_about_no_running_job_change_nothing() {
             job.say(json!({"Event": {"id": u64::MAX, "event": event}}));
         }
         (0..1000).for_each(|_| job.say(json!("Heartbeat")));
+        (0..1000).for_each(|origin| job.say(json!({"ShutOut": origin})));
         if let Some(fetch) = ended.take_if(|_| job.kind == "Probe") {
             fetch.files[0].write_all_at(b"changed", 0).unwrap();
             [staged(0, 7), proven(0, 7)].into_iter().for_each(|event| fetch.report(event));
