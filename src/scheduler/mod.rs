@@ -28,6 +28,13 @@ pub use backlog::Shape;
 pub use demand::{Demand, Reader};
 pub use requests::{AfterFailure, DemandId, FileId, OriginName, Request, Scheduler};
 
+/// Whose workers fetch a file, and so whose word its measurements are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Witness {
+    Node,
+    User(u32),
+}
+
 /// How urgently something is wanted. The most urgent sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {

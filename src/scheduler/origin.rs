@@ -1,4 +1,7 @@
 //! One origin's link, and how its users share it.
+//!
+//! What is known of a link comes from workers, and a user's own worker may lie. So each [`Witness`] has a [`View`] of
+//! its own, which decides only the requests that the same witness will make.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -6,26 +9,38 @@ use std::time::{Duration, Instant};
 use super::backlog::{Place, Urgency};
 use super::link::{Link, Traffic};
 use super::throttle::Throttle;
-use super::{FileId, Priority};
+use super::{FileId, Priority, Witness};
 
 /// An origin that has answered this recently is taken to be up.
 const RECENT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Origin {
-    pub link: Link,
+    views: BTreeMap<Witness, View>,
     pub users: BTreeMap<u32, Share>,
+}
+
+/// The link as one witness has measured it, with that witness's requests.
+#[derive(Default)]
+pub struct View {
+    pub link: Link,
     /// How many of the requests that are timed are past their headers.
     pub sending: usize,
     /// For each priority, the load of the requests that are at least that urgent.
     loads: [u64; 3],
 }
 
+impl View {
+    pub fn traffic(&self) -> Traffic {
+        Traffic { load: self.loads[Priority::Fill as usize], sending: self.sending }
+    }
+}
+
 /// What one user has running and waiting at an origin.
 #[derive(Default)]
 pub struct Share {
     /// Each file that has something to fetch, by the place of its most urgent demand.
-    pub queue: BTreeSet<(Place, FileId)>,
+    pub queue: BTreeSet<(Place, FileId, Witness)>,
     pub load: u64,
     pub connections: usize,
     /// Those of `connections` that have failed, and wait to be tried again.
@@ -55,14 +70,18 @@ pub struct Candidate {
 }
 
 impl Origin {
-    pub fn traffic(&self) -> Traffic {
-        Traffic { load: self.loads[Priority::Fill as usize], sending: self.sending }
+    pub fn view(&mut self, witness: Witness) -> &mut View {
+        self.views.entry(witness).or_default()
+    }
+
+    pub fn link(&self, witness: Witness) -> Option<&Link> {
+        self.views.get(&witness).map(|view| &view.link)
     }
 
     /// One of `user`'s requests has changed its load from `before` to `after`.
-    pub fn change_load(&mut self, user: u32, priority: Priority, before: u64, after: u64) {
+    pub fn change_load(&mut self, user: u32, witness: Witness, priority: Priority, before: u64, after: u64) {
         let change = |load: &mut u64| *load = *load + after - before;
-        self.loads[priority as usize..].iter_mut().for_each(change);
+        self.view(witness).loads[priority as usize..].iter_mut().for_each(change);
         change(&mut self.users.entry(user).or_default().load);
     }
 
@@ -72,11 +91,12 @@ impl Origin {
     /// the fill does. A user who has less than an equal part of the link does not see the others' load at all, so
     /// nobody's stalled or endless requests can shut another out.
     pub fn candidate(&mut self, user_limit: usize, now: Instant) -> Option<Candidate> {
-        let capacity = self.link.capacity();
-        let equal_part = capacity / self.users.values().filter(|share| share.is_active()).count().max(1) as u64;
-        let [blocking, predicted, all] = self.loads;
+        let active_users = self.users.values().filter(|share| share.is_active()).count().max(1) as u64;
         let candidate = |(user, share): (&u32, &mut Share)| {
-            let (place, file) = *share.queue.first()?;
+            let (place, file, witness) = *share.queue.first()?;
+            let view = self.views.entry(witness).or_default();
+            let (capacity, [blocking, predicted, all]) = (view.link.capacity(), view.loads);
+            let equal_part = capacity / active_users;
             share.throttle.take_if(|throttle| throttle.limit(now) > 2 * user_limit);
             // A request that waits to try again has no connection open, and one file's trouble must not block a task.
             let open = share.connections - if place.urgency == Urgency::Unserved { share.failing } else { 0 };

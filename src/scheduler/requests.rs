@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::backlog::{Backlog, Place, Shape, Urgency};
-use super::link::MIN_LOAD;
+use super::link::{Link, MIN_LOAD};
 use super::origin::{Origin, Share};
 use super::throttle::Throttle;
-use super::{Demand, Priority, Reader};
+use super::{Demand, Priority, Reader, Witness};
 
 /// Beyond so many, what was learned about idle origins is forgotten.
 const MAX_ORIGINS: usize = 1024;
@@ -69,6 +69,7 @@ pub struct Scheduler {
 
 struct File {
     origin: OriginName,
+    witness: Witness,
     /// It waits in the queue of each of these, and a request counts for the one whose turn came first.
     users: Vec<u32>,
     backlog: Backlog,
@@ -83,6 +84,7 @@ struct File {
 struct Running {
     file: FileId,
     origin: OriginName,
+    witness: Witness,
     user: u32,
     range: Range<u64>,
     priority: Priority,
@@ -133,10 +135,11 @@ impl Scheduler {
     }
 
     /// Nothing of the new file is missing until [`Self::set_missing`] says so.
-    pub fn add_file(&mut self, origin: OriginName, size: u64, shape: Shape) -> FileId {
+    pub fn add_file(&mut self, origin: OriginName, witness: Witness, size: u64, shape: Shape) -> FileId {
         let (id, backlog) = (FileId(self.count()), Backlog::new(size, shape));
         let file = File {
             origin,
+            witness,
             users: Vec::new(),
             backlog,
             queued_at: None,
@@ -158,7 +161,7 @@ impl Scheduler {
         let Some(file) = self.files.get_mut(&id) else { return };
         if let Some((place, origin)) = file.queued_at.take().zip(self.origins.get_mut(&file.origin)) {
             for user in &file.users {
-                origin.users.get_mut(user).map(|share| share.queue.remove(&(place, id)));
+                origin.users.get_mut(user).map(|share| share.queue.remove(&(place, id, file.witness)));
             }
         }
         change(file);
@@ -174,7 +177,7 @@ impl Scheduler {
             }
             let origin = self.origins.entry(file.origin.clone()).or_default();
             for user in &file.users {
-                origin.users.entry(*user).or_default().queue.insert((place, id));
+                origin.users.entry(*user).or_default().queue.insert((place, id, file.witness));
             }
             self.waiting.insert(file.origin.clone());
         }
@@ -230,8 +233,9 @@ impl Scheduler {
 
     /// How many bytes are on their way from the file's origin when its link is full.
     pub fn window_bytes(&self, id: FileId) -> u64 {
-        let (unknown, origin) = (Origin::default(), self.files.get(&id).and_then(|it| self.origins.get(&it.origin)));
-        let link = &origin.unwrap_or(&unknown).link;
+        let known = self.files.get(&id).and_then(|file| self.origins.get(&file.origin)?.link(file.witness));
+        let unknown = Link::default();
+        let link = known.unwrap_or(&unknown);
         link.width() * link.request_bytes()
     }
 
@@ -250,19 +254,21 @@ impl Scheduler {
         let (candidate, turn) = (best?, self.count());
         let file = self.files.get_mut(&candidate.file)?;
         let origin = self.origins.get_mut(&file.origin)?;
-        origin.link.forget_old_seek(now);
-        let claim = file.backlog.claim(candidate.place, &origin.link, turn)?;
+        let link = &mut origin.view(file.witness).link;
+        link.forget_old_seek(now);
+        let claim = file.backlog.claim(candidate.place, link, turn)?;
         if candidate.urgency == Urgency::Unserved && file.backlog.is_gap_before(claim.range.start) {
-            origin.link.note_seek(now);
+            link.note_seek(now);
         }
         let bytes = claim.range.end - claim.range.start;
-        let load = origin.link.load_of(bytes, claim.files);
-        origin.change_load(candidate.user, claim.priority, 0, load);
+        let load = link.load_of(bytes, claim.files);
+        origin.change_load(candidate.user, file.witness, claim.priority, 0, load);
         origin.users.entry(candidate.user).or_default().connections += 1;
         self.remote_connections += usize::from(file.origin.is_remote);
         let running = Running {
             file: candidate.file,
             origin: file.origin.clone(),
+            witness: file.witness,
             user: candidate.user,
             range: claim.range.clone(),
             priority: claim.priority,
@@ -287,11 +293,15 @@ impl Scheduler {
         let Some(request) = self.requests.get_mut(&id) else { return };
         let Some(origin) = self.origins.get_mut(&request.origin) else { return };
         let [was_failing, is_failing] = [request.progress, progress].map(|it| matches!(it, Progress::Failing));
-        let load = if is_failing { MIN_LOAD } else { origin.link.load_of(request.bytes_left, request.files) };
-        origin.change_load(request.user, request.priority, request.load, load);
-        origin.sending -= usize::from(request.is_sending());
+        let load = if is_failing {
+            MIN_LOAD
+        } else {
+            origin.view(request.witness).link.load_of(request.bytes_left, request.files)
+        };
+        origin.change_load(request.user, request.witness, request.priority, request.load, load);
+        origin.view(request.witness).sending -= usize::from(request.is_sending());
         (request.load, request.progress) = (load, progress);
-        origin.sending += usize::from(request.is_sending());
+        origin.view(request.witness).sending += usize::from(request.is_sending());
         if was_failing != is_failing {
             let change = |count: &mut usize| *count = *count + usize::from(is_failing) - usize::from(was_failing);
             change(&mut origin.users.entry(request.user).or_default().failing);
@@ -305,7 +315,7 @@ impl Scheduler {
         let Some(request) = self.requests.get(&id) else { return };
         let Some(origin) = self.origins.get_mut(&request.origin) else { return };
         if let Progress::Asked(since) = request.progress {
-            origin.link.note_answer(now.saturating_duration_since(since));
+            origin.view(request.witness).link.note_answer(now.saturating_duration_since(since));
         }
         self.note_reached(id, now);
     }
@@ -327,7 +337,8 @@ impl Scheduler {
         request.bytes_left = request.bytes_left.saturating_sub(bytes);
         let Progress::Sending(since) = request.progress else { return self.note_answer(id, now) };
         if request.is_timed() {
-            origin.link.note_bytes(bytes, now.saturating_duration_since(since), origin.traffic(), now);
+            let view = origin.view(request.witness);
+            view.link.note_bytes(bytes, now.saturating_duration_since(since), view.traffic(), now);
         }
         self.note_reached(id, now);
     }
@@ -350,8 +361,8 @@ impl Scheduler {
         self.set_progress(id, Progress::Sending(now));
         let Some(request) = self.requests.remove(&id) else { return };
         if let Some(origin) = self.origins.get_mut(&request.origin) {
-            origin.change_load(request.user, request.priority, request.load, 0);
-            origin.sending -= usize::from(request.is_sending());
+            origin.change_load(request.user, request.witness, request.priority, request.load, 0);
+            origin.view(request.witness).sending -= usize::from(request.is_sending());
             origin.users.entry(request.user).or_default().connections -= 1;
         }
         self.remote_connections -= usize::from(request.origin.is_remote);

@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use rangemap::RangeSet;
 
 use super::pool::{Claim, Limits, Permit, Pool};
-use super::{AfterFailure, Demand, DemandId, FileId, OriginName, Priority, Reader, Request, Scheduler, Shape};
+use super::{AfterFailure, Demand, DemandId, FileId, OriginName, Priority, Reader, Request, Scheduler, Shape, Witness};
 
 const TICK: Duration = Duration::from_micros(500);
 /// Jobs are shorter than requests, so processors need a finer clock.
@@ -103,7 +103,11 @@ impl Simulation {
     }
 
     pub fn add_file(&mut self, user: u32, size: u64, shape: Shape) -> FileId {
-        let id = self.scheduler.add_file(OriginName { name: "origin".into(), is_remote: true }, size, shape);
+        self.add_file_of(Witness::Node, user, size, shape)
+    }
+
+    pub fn add_file_of(&mut self, witness: Witness, user: u32, size: u64, shape: Shape) -> FileId {
+        let id = self.scheduler.add_file(OriginName { name: "origin".into(), is_remote: true }, witness, size, shape);
         self.scheduler.set_users(id, vec![user]);
         self.scheduler.set_missing(id, 0..size, std::iter::once(0..size).collect());
         self.written.insert(id, RangeSet::new());

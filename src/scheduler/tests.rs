@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::simulation::{Network, PROCESSOR_TICK, Processors, Simulation};
-use super::{AfterFailure, Demand, Priority, Reader, Shape};
+use super::{AfterFailure, Demand, Priority, Reader, Shape, Witness};
 use crate::prefetch::{Prefetcher, locality};
 
 const MB: u64 = 1_000_000;
@@ -119,6 +119,31 @@ fn neither_stalled_nor_endless_requests_shut_out_another_users_fill() {
         let time = simulation.run_until(|it| it.has(file, &(0..250 * MB)));
         assert!(time < Duration::from_secs(4), "{time:?}");
     }
+}
+
+#[test]
+fn a_lying_worker_changes_nothing_for_another_user() {
+    let requests_beside = |lies: u64| {
+        let mut simulation = Simulation::new(WIDE, 1);
+        let hers = simulation.add_file_of(Witness::User(1), 1, 1 << 40, Shape::Ranges);
+        let (mut now, scheduler) = (simulation.now, &mut simulation.scheduler);
+        let demand = scheduler.demand(hers, Demand::of_range(Reader::Task, 0..1 << 40));
+        for _ in 0..lies {
+            // Her worker claims that each request was answered at once, and was over within a millisecond.
+            let request = scheduler.next_request(now).unwrap();
+            scheduler.note_answer(request.id, now);
+            now += Duration::from_millis(1);
+            scheduler.note_bytes(request.id, request.range.end - request.range.start, now);
+            scheduler.finish(request.id, now);
+        }
+        scheduler.withdraw(demand);
+        simulation.now = now;
+        let his = simulation.add_file(2, 600 * MB, Shape::Ranges);
+        simulation.demand(his, Reader::Fill, 0..600 * MB);
+        let time = simulation.run_until(|it| it.has(his, &(0..600 * MB)));
+        (simulation.requests, simulation.most_connections, time)
+    };
+    assert_eq!(requests_beside(200), requests_beside(0));
 }
 
 #[test]

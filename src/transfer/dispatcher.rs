@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use url::{Position, Url};
 
-use crate::scheduler::{AfterFailure, Demand, DemandId, FileId, OriginName, Request, Scheduler, Shape};
+use crate::scheduler::{AfterFailure, Demand, DemandId, FileId, OriginName, Request, Scheduler, Shape, Witness};
 
 /// Starts a request that the scheduler has granted. It must not block, and must not call the scheduler.
 type Starter = Arc<dyn Fn(&Handle, Grant) + Send + Sync>;
@@ -36,12 +36,13 @@ impl Dispatcher {
     pub fn register(
         self: &Arc<Self>,
         url: &Url,
+        witness: Witness,
         size: u64,
         shape: Shape,
         starter: impl Fn(&Handle, Grant) + Send + Sync + 'static,
     ) -> Registration {
         let mut inner = self.inner.lock();
-        let id = inner.scheduler.add_file(origin_of(url), size, shape);
+        let id = inner.scheduler.add_file(origin_of(url), witness, size, shape);
         inner.starters.insert(id, Arc::new(starter));
         Registration { dispatcher: self.clone(), id }
     }

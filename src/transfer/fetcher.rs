@@ -11,7 +11,7 @@ use super::dispatcher::{Dispatcher, Grant};
 use crate::config::Config;
 use crate::error::{Fault, Result};
 use crate::prefetch::Prefetcher;
-use crate::scheduler::{AfterFailure, Demand, Reader, Scheduler, Shape};
+use crate::scheduler::{AfterFailure, Demand, Reader, Scheduler, Shape, Witness};
 use crate::worker::{Access, Job, Outcome, Turn, Work, Workers};
 
 pub struct Fetcher {
@@ -58,7 +58,7 @@ impl Fetcher {
     ) -> Result<Outcome> {
         let mut turn = Turn::default();
         loop {
-            let grant = self.turn(url, users()).await?;
+            let grant = self.turn(url, witness_of(access), users()).await?;
             let slot = self.workers.slot(Work::Source(url), &users).await;
             let _connection = self.connection(url).await;
             let run =
@@ -76,14 +76,14 @@ impl Fetcher {
     }
 
     /// Waits for the right to send one request to `url`. To the scheduler that is a file of one byte.
-    async fn turn(&self, url: &Url, users: Vec<u32>) -> Result<Grant> {
+    async fn turn(&self, url: &Url, witness: Witness, users: Vec<u32>) -> Result<Grant> {
         let (sender, mut granted) = oneshot::channel();
         let sender = Mutex::new(Some(sender));
         let hand_over = move |_: &_, grant| {
             let sender = sender.lock().take();
             drop(sender.map(|sender| sender.send(grant)));
         };
-        let file = self.dispatcher.register(url, 1, Shape::Stream, hand_over);
+        let file = self.dispatcher.register(url, witness, 1, Shape::Stream, hand_over);
         file.update(|scheduler, id| {
             scheduler.set_users(id, users);
             scheduler.set_missing(id, 0..1, std::iter::once(0..1).collect());
@@ -99,6 +99,12 @@ impl Fetcher {
     }
 }
 
+/// The node trusts its owner's workers as it does its own.
+pub(super) fn witness_of(access: &Access) -> Witness {
+    let identity = &access.identity;
+    if identity.is_fetch_user || identity.is_owners() { Witness::Node } else { Witness::User(identity.uid) }
+}
+
 #[cfg(test)]
 mod tests {
     use std::num::NonZero;
@@ -111,7 +117,7 @@ mod tests {
     async fn a_turn_that_is_cancelled_after_its_grant_passes_to_the_next() {
         let fetcher = Fetcher::new(&Config { max_connections: NonZero::new(8), ..Config::default() });
         let url = Url::parse("http://origin/f").unwrap();
-        let turn = || Box::pin(fetcher.turn(&url, vec![1]));
+        let turn = || Box::pin(fetcher.turn(&url, Witness::Node, vec![1]));
         let (refused, running) = (turn().await.unwrap(), turn().await.unwrap());
         running.note_reached();
         // The origin now gets one request at a time.

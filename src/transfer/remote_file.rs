@@ -13,6 +13,7 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use super::dispatcher::{DemandGuard, FillPause, Grant, Registration};
+use super::fetcher::witness_of;
 use super::request::{Ending, Transfer};
 use super::{FetchContext, Fetcher, Measurement, PinnedSource, proof};
 use crate::error::{Cause, Fault, Result};
@@ -87,7 +88,8 @@ impl RemoteFile {
         let file = Arc::new_cyclic(|file: &Weak<Self>| {
             let file = file.clone();
             let start = move |runtime: &Handle, grant| drop(runtime.spawn(Self::run(file.clone(), grant)));
-            let registration = fetcher.dispatcher.register(&source.url, source.size, source.shape(), start);
+            let witness = witness_of(&context.any_access());
+            let registration = fetcher.dispatcher.register(&source.url, witness, source.size, source.shape(), start);
             let scorecard = Scorecard::default();
             Self {
                 source,

@@ -72,6 +72,10 @@ impl Identity {
         Self { uid, gid, groups, environment, properties: BTreeMap::new(), anonymous: false, is_fetch_user: false }
     }
 
+    pub fn is_owners(&self) -> bool {
+        self.uid == rustix::process::geteuid().as_raw()
+    }
+
     /// Marks this as one of the identities that read public sources.
     pub fn into_fetch_user(self) -> Self {
         Self { is_fetch_user: true, ..self }

@@ -81,7 +81,7 @@ impl Profile {
     }
 
     pub fn is_owners(&self) -> bool {
-        self.identity.uid == rustix::process::geteuid().as_raw()
+        self.identity.is_owners()
     }
 
     /// What the worker is charged while it lives. The public workers are part of the budget's base, and never wait.
