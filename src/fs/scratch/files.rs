@@ -184,6 +184,7 @@ impl Workdir {
     /// A task without a `run` is killed instead. That comes too late for one that is already exiting, so its pages are
     /// still written, within an overdraft.
     pub fn write_back(&self, handle: FileHandle, offset: u64, data: &[u8]) -> io::Result<()> {
+        let _turn = self.quota.writing_back.lock();
         let Err(error) = self.write(handle, offset, data) else { return Ok(()) };
         let own = |error: io::Error| Refusal::of(error.raw_os_error().unwrap_or(libc::EIO), Fault::from(error));
         let Refusal { errno, fault, .. } = error.downcast().unwrap_or_else(own);

@@ -37,6 +37,8 @@ pub struct Quota {
     pub watched: AtomicBool,
     /// This is held for reading while deleted files are closed, which is when the disk gets their blocks back.
     pub freeing: RwLock<()>,
+    /// The kernel writes many of a mapping's pages at once. They take turns, or all would count on the same room.
+    pub writing_back: Mutex<()>,
     sharing: Sharing,
     server: Arc<dyn Server>,
     totals: Mutex<Totals>,
@@ -79,6 +81,7 @@ impl Quota {
             files: RwLock::default(),
             watched: false.into(),
             freeing: RwLock::default(),
+            writing_back: Mutex::default(),
             sharing,
             server,
             totals: Mutex::default(),
