@@ -14,6 +14,7 @@ use crate::text;
 
 /// With less, one large write that has to wait would be refused.
 const MIN_SCRATCH_MEMORY: ByteSize = ByteSize::mib(2);
+const DEFAULT_MEMORY_BUDGET: ByteSize = ByteSize::gib(1);
 /// With less, the parts of the budget would have no room for a few users at once.
 const MIN_MEMORY_BUDGET: ByteSize = ByteSize::mib(256);
 
@@ -27,9 +28,9 @@ pub struct Config {
     /// The free-space floor of each cache disk; by default the smaller of 1 GiB and 5% of the disk.
     #[serde(serialize_with = "exactly_if_set")]
     pub min_free: Option<ByteSize>,
-    /// For the node's processes and all their fetching and unpacking.
-    #[serde(serialize_with = "exactly")]
-    pub memory_budget: ByteSize,
+    /// For the node's processes and all their fetching and unpacking. Only one that is set can refuse an archive.
+    #[serde(serialize_with = "exactly_if_set")]
+    pub memory_budget: Option<ByteSize>,
     /// For what the supervisor keeps of the files in working directories.
     #[serde(serialize_with = "exactly")]
     pub scratch_memory: ByteSize,
@@ -105,7 +106,7 @@ impl Default for Config {
             target_size: ByteSize::gib(10),
             max_resources: 100_000,
             min_free: None,
-            memory_budget: ByteSize::gib(1),
+            memory_budget: None,
             scratch_memory: ByteSize::gib(1),
             timeout: Duration::from_secs(20),
             retry_for: Duration::from_secs(180),
@@ -133,6 +134,10 @@ impl Config {
         Policy { allowed_prefixes: self.allowed_prefixes.clone(), instance_credentials: self.instance_credentials }
     }
 
+    pub fn memory_bytes(&self) -> u64 {
+        self.memory_budget.unwrap_or(DEFAULT_MEMORY_BUDGET).0
+    }
+
     /// Relative cache directories are taken from the file's own directory.
     pub fn load(path: &Path) -> Result<Self> {
         let invalid = |reason: String| Fault::other(format!("Invalid config `{}`: {reason}", path.display()));
@@ -149,7 +154,7 @@ impl Config {
         if config.max_bandwidth.is_some_and(|rate| rate.0 == 0) {
             return Err(invalid("`max_bandwidth` must be more than zero".to_owned()));
         }
-        if config.memory_budget < MIN_MEMORY_BUDGET {
+        if config.memory_bytes() < MIN_MEMORY_BUDGET.0 {
             return Err(invalid(format!("`memory_budget` must be at least {MIN_MEMORY_BUDGET}")));
         }
         if config.scratch_memory < MIN_SCRATCH_MEMORY {

@@ -26,7 +26,7 @@ impl Service {
             cache_bytes: self.cache.bytes(),
             target_bytes: self.cache.config.target_size.0,
             memory_bytes: self.cache.fetcher.workers.memory_in_use(),
-            memory_budget_bytes: self.cache.config.memory_budget.0,
+            memory_budget_bytes: self.cache.config.memory_bytes(),
             resources: self.cache.count(),
             containers: self.containers.live_count(),
             passthrough: self.passthrough,

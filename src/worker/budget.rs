@@ -6,10 +6,11 @@
 //!
 //! Jobs also wait for sources, for as long as those take, and a few users' could fill a pool. So each pool has a
 //! reserve for users who hold nothing, and once that is used up, jobs are preempted (see `turn`).
-
+//!
 //! Most jobs need a known amount, and are charged before they start. Unpacking does not: its decoder's window and its
 //! table grow with the archive. Its worker measures that (see `meter`), and asks for more through [`Budget::grow`].
-//! One job at a time may outgrow its pool, by borrowing from others. Beyond what those can lend, it is refused.
+//! One job at a time may outgrow its pool, by borrowing from others. Beyond what those can lend, it is refused if
+//! the config sets the budget. The default grows for it instead, so that no sound archive needs a setting.
 
 use strum::{EnumIter, IntoEnumIterator};
 
@@ -94,7 +95,8 @@ impl Purpose {
 pub(super) struct Budget {
     /// In the order of [`Purpose`].
     pools: Vec<Pool>,
-    total: u64,
+    /// The whole budget, if the config sets one.
+    limit: Option<u64>,
 }
 
 /// What one job has been given by [`Budget::grow`].
@@ -116,12 +118,12 @@ impl Growth {
 impl Budget {
     pub fn new(config: &Config) -> Self {
         let pool = |purpose: Purpose| {
-            let total = config.memory_budget.0.saturating_sub(BASE_BYTES) / 100 * purpose.percent();
+            let total = config.memory_bytes().saturating_sub(BASE_BYTES) / 100 * purpose.percent();
             // Listings are never waited for, so a reserve would only refuse more of them.
             let reserve = if purpose == Purpose::Listings { 0 } else { total / RESERVE_PARTS };
             Pool::new(Limits { total, speculative: total / 2, reserve })
         };
-        Self { pools: Purpose::iter().map(pool).collect(), total: config.memory_budget.0 }
+        Self { pools: Purpose::iter().map(pool).collect(), limit: config.memory_budget.map(|budget| budget.0) }
     }
 
     pub fn pool(&self, purpose: Purpose) -> &Pool {
@@ -161,7 +163,9 @@ impl Budget {
             }
         }
         if growth.unused == 0 {
-            let lender = self.pool(*LENDERS.get(growth.loans.len() - 1).ok_or_else(|| self.too_large())?);
+            let Some(lender) = LENDERS.get(growth.loans.len() - 1).map(|lender| self.pool(*lender)) else {
+                return self.limit.map_or(Ok(bytes), |limit| Err(too_large(limit)));
+            };
             growth.loans.push(lender.acquire(Claim::blocking(BORROWER, u64::MAX)).await);
             growth.unused = lender.largest_share();
         }
@@ -169,12 +173,12 @@ impl Budget {
         growth.unused -= granted;
         Ok(granted)
     }
+}
 
-    fn too_large(&self) -> Fault {
-        let budget = text::size(self.total);
-        Fault::other(format!("unpacking it takes more memory than a `memory_budget` of {budget} allows one archive"))
-            .hint("Raise `memory_budget`, or pack it with a smaller window or fewer members")
-    }
+fn too_large(budget: u64) -> Fault {
+    let budget = text::size(budget);
+    Fault::other(format!("unpacking it takes more memory than a `memory_budget` of {budget} allows one archive"))
+        .hint("Raise `memory_budget`, or pack it with a smaller window or fewer members")
 }
 
 /// The memory that one job needs.
@@ -241,7 +245,7 @@ mod tests {
 
     #[tokio::test]
     async fn of_the_jobs_that_outgrow_the_pool_one_borrows_at_a_time_and_none_passes_the_budget() {
-        let budget = Budget::new(&Config::default());
+        let budget = Budget::new(&Config { memory_budget: Some(bytesize::ByteSize::gib(1)), ..Config::default() });
         // What the job is given, and its refusal unless it is left waiting.
         let grow_fully = |growth: &mut Growth, user| {
             let mut total = 0;
@@ -250,14 +254,23 @@ mod tests {
                     Some(Ok(bytes)) => total += bytes,
                     end => return (total / MIB, end.and_then(Result::err)),
                 }
-                assert!(total < budget.total);
+                assert!(total < 1 << 30);
             }
         };
         let [mut first, mut second, mut others] = std::array::from_fn(|_| Growth::default());
-        assert_eq!(grow_fully(&mut first, 1), (282, Some(budget.too_large())));
+        assert_eq!(grow_fully(&mut first, 1), (282, Some(too_large(1 << 30))));
         assert_eq!([grow_fully(&mut second, 1), grow_fully(&mut others, 2)], [(0, None), (16, None)]);
         assert!(budget.pool(Purpose::Transfers).try_acquire(Claim::blocking(1, TRANSFER_BYTES)).is_some());
         drop(first);
         assert!(grow_fully(&mut others, 2).1.is_some());
+    }
+
+    #[tokio::test]
+    async fn the_default_budget_grows_for_the_largest_window() {
+        let (budget, mut growth, mut total) = (Budget::new(&Config::default()), Growth::default(), 0);
+        while total < 2 << 30 {
+            total += budget.grow(&mut growth, 1, 16 * MIB).await.unwrap();
+        }
+        assert!(growth.has_loan());
     }
 }

@@ -264,14 +264,14 @@ mod tests {
     use super::*;
 
     fn shares(memory_budget: ByteSize, processors: u64) -> Shares {
-        let config = Config { memory_budget, ..Config::default() };
+        let config = Config { memory_budget: Some(memory_budget), ..Config::default() };
         Shares::new(&config, Arc::new(Budget::new(&config)), processors)
     }
 
     #[tokio::test]
     async fn speculative_extraction_keeps_to_the_processors_and_never_delays_a_reader() {
         for processors in [1, 2, 64] {
-            let shares = shares(Config::default().memory_budget, processors);
+            let shares = shares(ByteSize(Config::default().memory_bytes()), processors);
             let now = |priority, uid| shares.slot(Work::Extraction(priority), move || vec![uid]).now_or_never();
             let speculative: Vec<Slot> = std::iter::from_fn(|| now(Priority::Fill, 1)).collect();
             assert!(speculative.len() as u64 == processors && now(Priority::Predicted, 2).is_none());
