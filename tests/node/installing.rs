@@ -1,4 +1,6 @@
-//! Mount helpers, systemd units, the package and `doctor`.
+//! Mount helpers, systemd units and `doctor`.
+
+mod packages;
 
 use std::collections::BTreeSet;
 use std::os::unix::net::UnixDatagram;
@@ -11,7 +13,6 @@ use crate::support::*;
 
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 const CONFIG: &str = include_str!("../../mount-helpers/config.toml");
-const PACKAGING: &[&str] = &["dpkg-shlibdeps", "strip", "patchelf"];
 
 /// This thread's own copy of the system, which nothing outside sees and which ends with the test.
 struct Machine(Sandbox);
@@ -54,13 +55,6 @@ impl Machine {
         let mut command = self.0.sh(script);
         command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/bin");
         command
-    }
-
-    /// Builds the package from `binary`, and returns the command that installs it.
-    fn package(&self, binary: &str) -> String {
-        // Slim images tell dpkg to leave manuals out.
-        let build = format!("rm -f /etc/dpkg/dpkg.cfg.d/*; {REPOSITORY}/scripts/build-deb {binary} .");
-        format!("dpkg --install {}", self.sh(&build).ok())
     }
 
     fn status(&self, key: &str) -> i64 {
@@ -171,107 +165,6 @@ fn what_a_dead_node_left_is_unmounted_or_repaired() {
         machine.end_supervisor(Signal::KILL);
         assert_eq!(machine.sh("timeout 20 mount /run/sidefs; timeout 20 sidefs run -- echo back").ok(), "back");
         assert_eq!(machine.mount_count(), 4);
-    }
-}
-
-#[test]
-fn the_package_installs_runs_the_example_and_upgrades_under_a_running_node() {
-    if !needs(PACKAGING) || !needs(&["systemd-analyze", "man"]) {
-        return;
-    }
-    let Some(machine) = Machine::new() else { return };
-    let install = machine.package("bin/sidefs");
-    machine.sh(&format!("{install}; id sidefs")).ok();
-    machine.sh("cd /usr/lib/sidefs/slurm; ./task-prolog; test -x epilog").ok();
-    assert!(machine.sh("man sidefs-container-create").ok().contains("--link-into"));
-    let completion = machine.sh(". /usr/share/bash-completion/completions/sidefs; complete -p sidefs").ok();
-    assert!(completion.contains("_sidefs"), "{completion}");
-
-    let verify = "systemd-analyze verify /usr/lib/systemd/system/sidefs.service
-        XDG_RUNTIME_DIR=$PWD systemd-analyze --user verify /usr/lib/systemd/user/sidefs.service";
-    let complaints = machine.sh(verify).exits(0).stderr;
-    assert!(!complaints.contains("sidefs"), "{complaints}");
-
-    machine.sh("mount -t sidefs sidefs /run/sidefs").ok();
-    let example = "PATH=/usr/bin:/bin timeout 60 /usr/share/doc/sidefs/examples/movie-join/run";
-    let joined = machine.0.sh_as(User::ALICE, example).ok();
-    assert_eq!(joined.lines().count(), include_str!("../../examples/movie-join/ratings.dat").lines().count());
-    assert!(machine.status("resources") > 0);
-
-    machine.sh("echo kept > $(sidefs container create c)/note").ok();
-    let upgrade = machine.sh(&install).exits(0).stderr;
-    assert!(upgrade.contains("Reloaded"), "{upgrade}");
-    machine
-        .sh(&format!("echo 'no_such_key = 1' >> /etc/sidefs/config.toml; {install}"))
-        .exits(0)
-        .says(&["not reloaded"]);
-    assert_eq!(machine.sh("timeout 20 cat /run/sidefs/containers/c/note").ok(), "kept");
-
-    machine.sh("sidefs container remove c --discard; dpkg --purge sidefs; test ! -e /etc/sidefs").ok();
-    machine.assert_nothing_is_left();
-}
-
-#[test]
-fn the_package_does_not_depend_on_the_compilers_own_libraries() {
-    if !needs(PACKAGING) {
-        return;
-    }
-    let Some(machine) = Machine::new() else { return };
-    let foreign_compiler =
-        "mkdir compiler; cp /lib/*/libgcc_s.so.1 compiler; echo $PWD/compiler > /etc/ld.so.conf.d/0.conf
-        cp bin/sidefs built; patchelf --set-rpath $PWD/compiler built; ldd built";
-    assert!(machine.sh(foreign_compiler).ok().contains("/compiler/libgcc_s.so.1"));
-    // dpkg refuses a package that depends on anything but what is installed.
-    machine.sh(&machine.package("built")).ok();
-    assert_eq!(machine.sh("patchelf --print-rpath /usr/bin/sidefs").ok(), "");
-    let depends = machine.sh("dpkg-query --show --showformat '${Depends}' sidefs").ok();
-    assert!(depends.contains("libgcc-s1") && depends.contains("libc6"), "{depends}");
-}
-
-#[test]
-fn the_package_keeps_updatedb_out_of_the_mounts_until_it_is_purged() {
-    let plocate = format!("{REPOSITORY}/target/test-servers/plocate.deb");
-    if !std::path::Path::new(&plocate).exists() {
-        return skip("it needs plocate's package; `scripts/install-plocate` fetches it");
-    }
-    if !needs(PACKAGING) {
-        return;
-    }
-    let Some(machine) = Machine::new() else { return };
-    let (install, settings) = (machine.package("bin/sidefs"), || machine.sh("cat /etc/updatedb.conf").ok());
-    machine.sh(&format!("dpkg --purge plocate mlocate; {install}; test ! -e /etc/updatedb.conf")).ok();
-    machine.sh(&format!("dpkg --install {plocate}")).ok();
-    let changed = settings();
-    machine.sh(&install).ok();
-    assert_eq!(settings(), changed);
-
-    let (node, origin) = (Node::start(), Origin::start());
-    node.sh("touch member; tar -czf a.tgz member").ok();
-    origin.copy(&node, &["a.tgz"]);
-    node.create(&format!("--archives {}", origin.url("a.tgz")));
-    let crawl = || drop(node.sh("timeout 60 /usr/sbin/updatedb.plocate --database-root $PWD --output index").ok());
-    assert_eq!(origin.traffic(crawl), (0, 0));
-    // The updatedb of GNU findutils needs no setting, since it runs as an ordinary user.
-    let stranger = || drop(node.sh_as(User::BOB, "timeout 60 find $SIDEFS_MOUNT").run());
-    assert_eq!(origin.traffic(stranger), (0, 0));
-    // No setting reaches root's own `find` and `du`, so the docs give these options.
-    let by_hand = "find . -xdev; find . -fstype fuse.sidefs -prune -o -print; du -x .";
-    assert_eq!(origin.traffic(|| drop(node.sh(by_hand).ok())), (0, 0));
-
-    machine.sh("dpkg --purge sidefs").ok();
-    assert!(!machine.sh("dpkg --verify plocate").run().stdout.contains("updatedb.conf"), "{}", settings());
-    assert_ne!(origin.traffic(crawl), (0, 0));
-
-    for (own, changed) in [
-        ("PRUNEFS = \"9p afs\"", "PRUNEFS = \"fuse.sidefs 9p afs\""),
-        ("#PRUNEFS=\"afs\"", "#PRUNEFS=\"afs\"\nPRUNEFS=\"fuse.sidefs\""),
-        ("PRUNEFS=\"afs FUSE.SIDEFS\"", "PRUNEFS=\"afs FUSE.SIDEFS\""),
-    ] {
-        std::fs::write("/etc/updatedb.conf", own).unwrap();
-        machine.sh(&format!("{REPOSITORY}/mount-helpers/debian/postinst configure")).ok();
-        assert_eq!(settings(), changed);
-        machine.sh(&format!("{REPOSITORY}/mount-helpers/debian/postrm purge")).ok();
-        assert_eq!(settings(), own);
     }
 }
 

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use crate::support::*;
 
 /// Stops the personal node that `script` would use, whatever happens in between.
-fn with_personal_node(script: &str) -> String {
+pub fn with_personal_node(script: &str) -> String {
     let node = "sidefs status --json | sed -n 's/.*\"mount\": \"\\(.*\\)\".*/\\1/p'";
     format!("node() {{ {node}; }}; trap 'sidefs unmount --force $(node)' EXIT\n{script}")
 }

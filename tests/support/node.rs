@@ -17,6 +17,11 @@ use super::{Run, children, shell, signal};
 /// A node still running after this long is killed, which turns a hung test into a failed one.
 const PATIENCE: Duration = Duration::from_secs(300);
 
+/// The binary under test: the one that Cargo built, unless `scripts/release-check` names a packaged one.
+fn binary() -> PathBuf {
+    std::env::var_os("SIDEFS_TEST_BINARY").map_or_else(|| env!("CARGO_BIN_EXE_sidefs").into(), PathBuf::from)
+}
+
 /// Real users that every Linux system has.
 #[derive(Clone, Copy)]
 pub struct User(pub &'static str);
@@ -46,8 +51,8 @@ impl Sandbox {
         let sandbox = Self { directory, environment: Vec::new(), owner: None };
         std::fs::create_dir(sandbox.path("bin")).unwrap();
         // Other users may not be able to reach the build directory. Copying in this process would race with forks.
-        let (built, reachable) = (env!("CARGO_BIN_EXE_sidefs"), sandbox.path("bin/sidefs"));
-        if std::fs::hard_link(built, &reachable).is_err() {
+        let (built, reachable) = (binary(), sandbox.path("bin/sidefs"));
+        if std::fs::hard_link(&built, &reachable).is_err() {
             Command::new("cp").arg(built).arg(reachable).ok();
         }
         sandbox
