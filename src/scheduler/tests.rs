@@ -73,15 +73,18 @@ fn the_width_follows_a_link_that_changes() {
     }
 }
 
+/// Who fetches a user's public files, and who their private ones.
+const WITNESSES: [fn(u32) -> Witness; 2] = [|_| Witness::Node, Witness::User];
+
 #[test]
 fn a_blocked_reader_waits_about_a_round_trip_on_a_full_link() {
-    for network in [STORE, WIDE, HUNDRED_GIGABIT] {
+    for (network, witness) in [STORE, WIDE, HUNDRED_GIGABIT].into_iter().flat_map(|it| WITNESSES.map(|by| (it, by))) {
         let (mut simulation, mut random) = (Simulation::new(network, 1), fastrand::Rng::with_seed(1));
         for (user, reader) in [(1, Reader::Fill), (1, PREDICTED), (2, Reader::Task)] {
-            let other = simulation.add_file(user, 1 << 40, Shape::Ranges);
+            let other = simulation.add_file_of(witness(user), user, 1 << 40, Shape::Ranges);
             simulation.demand(other, reader, 0..1 << 40);
         }
-        let file = simulation.add_file(1, 1 << 40, Shape::Ranges);
+        let file = simulation.add_file_of(witness(1), 1, 1 << 40, Shape::Ranges);
         for start in std::iter::repeat_with(|| random.u64(..1 << 39)).take(60) {
             let time = simulation.read(file, start..start + 4096);
             assert!(time < network.latency.mul_f64(1.6), "{network:?}: {time:?}");
@@ -91,27 +94,29 @@ fn a_blocked_reader_waits_about_a_round_trip_on_a_full_link() {
 
 #[test]
 fn predictions_go_before_the_fill_and_users_share_equally() {
-    let mut simulation = Simulation::new(WIDE, 1);
-    let mut endless = |user, reader| {
-        let file = simulation.add_file(user, 1 << 40, Shape::Ranges);
-        simulation.demand(file, reader, 0..1 << 40);
-        file
-    };
-    let many: Vec<_> = (0..50).map(|_| endless(1, PREDICTED)).collect();
-    let (own_fill, one) = (endless(1, Reader::Fill), endless(2, PREDICTED));
-    simulation.run_for(Duration::from_secs(5));
-    let (first, second) = (many.iter().map(|file| simulation.written_bytes(*file)), simulation.written_bytes(one));
-    assert!(first.clone().all(|bytes| bytes > 0) && simulation.written_bytes(own_fill) == 0);
-    let ratio = first.sum::<u64>() as f64 / second as f64;
-    assert!((0.8..1.25).contains(&ratio), "{ratio}");
+    for witness in WITNESSES {
+        let mut simulation = Simulation::new(WIDE, 1);
+        let mut endless = |user, reader| {
+            let file = simulation.add_file_of(witness(user), user, 1 << 40, Shape::Ranges);
+            simulation.demand(file, reader, 0..1 << 40);
+            file
+        };
+        let many: Vec<_> = (0..50).map(|_| endless(1, PREDICTED)).collect();
+        let (own_fill, one) = (endless(1, Reader::Fill), endless(2, PREDICTED));
+        simulation.run_for(Duration::from_secs(5));
+        let (first, second) = (many.iter().map(|file| simulation.written_bytes(*file)), simulation.written_bytes(one));
+        assert!(first.clone().all(|bytes| bytes > 0) && simulation.written_bytes(own_fill) == 0);
+        let ratio = first.sum::<u64>() as f64 / second as f64;
+        assert!((0.8..1.25).contains(&ratio), "{ratio}");
+    }
 }
 
 #[test]
 fn neither_stalled_nor_endless_requests_shut_out_another_users_fill() {
-    for is_stalled in [false, true] {
+    for (is_stalled, witness) in [false, true].into_iter().flat_map(|it| WITNESSES.map(|by| (it, by))) {
         let mut simulation = Simulation::new(STORE, 1);
-        let (hog, file) =
-            (simulation.add_file(1, 1 << 40, Shape::Ranges), simulation.add_file(2, 250 * MB, Shape::Ranges));
+        let hog = simulation.add_file_of(witness(1), 1, 1 << 40, Shape::Ranges);
+        let file = simulation.add_file_of(witness(2), 2, 250 * MB, Shape::Ranges);
         simulation.stalled.extend(is_stalled.then_some(hog));
         simulation.demand(hog, Reader::Task, 0..1 << 40);
         simulation.run_for(Duration::from_secs(1));

@@ -9,8 +9,8 @@
 //!
 //! Most jobs need a known amount, and are charged before they start. Unpacking does not: its decoder's window and its
 //! table grow with the archive. Its worker measures that (see `meter`), and asks for more through [`Budget::grow`].
-//! One job at a time may outgrow its pool, by borrowing from others. Beyond what those can lend, it is refused if
-//! the config sets the budget. The default grows for it instead, so that no sound archive needs a setting.
+//! One job at a time may outgrow its pool. The default budget grows for it, so that no sound archive needs a setting.
+//! Within a budget that the config sets, it borrows from the pool for transfers, and beyond that it is refused.
 
 use strum::{EnumIter, IntoEnumIterator};
 
@@ -48,9 +48,8 @@ const DECODER_BYTES: u64 = 4 * MIB;
 pub const DOWNLOAD_STEP: u64 = 2 * MIB;
 /// Each pool keeps one part in so many for users who hold nothing.
 const RESERVE_PARTS: u64 = 8;
-/// The pools that lend a share each to the job that holds the [`Purpose::Loan`]. Whoever holds their memory gives it back
-/// soon, or can be preempted.
-const LENDERS: [Purpose; 2] = [Purpose::Transfers, Purpose::Extraction];
+/// A share is lent in so many steps. Each fits in the lender's reserve, so it needs no transfer to be preempted.
+const LOAN_STEPS: u64 = 16;
 /// Loans are made to this id, which no user has, so that the borrower's own fetches still have a share.
 const BORROWER: u32 = u32::MAX;
 
@@ -67,7 +66,7 @@ pub(super) enum Purpose {
     Unpacking,
     /// What unpacking needs beyond its first charge.
     Growth,
-    /// Goes whole to one job that has outgrown `Growth`, with the right to borrow from the [`LENDERS`]. Without it, jobs
+    /// Goes whole to one job that has outgrown `Growth`, with the right to borrow from `Transfers`. Without it, jobs
     /// that each wait to grow would wait for ever.
     Loan,
     Extraction,
@@ -103,7 +102,7 @@ pub(super) struct Budget {
 #[derive(Default)]
 pub(super) struct Growth {
     permits: Vec<Permit>,
-    /// The [`Purpose::Loan`], and then a share of each of the [`LENDERS`] that it has needed.
+    /// The [`Purpose::Loan`], and then each step that it has borrowed.
     loans: Vec<Permit>,
     /// What the job has not yet asked for of those.
     unused: u64,
@@ -163,11 +162,15 @@ impl Budget {
             }
         }
         if growth.unused == 0 {
-            let Some(lender) = LENDERS.get(growth.loans.len() - 1).map(|lender| self.pool(*lender)) else {
-                return self.limit.map_or(Ok(bytes), |limit| Err(too_large(limit)));
-            };
-            growth.loans.push(lender.acquire(Claim::blocking(BORROWER, u64::MAX)).await);
-            growth.unused = lender.largest_share();
+            let Some(limit) = self.limit else { return Ok(bytes) };
+            // Only transfers can lend, since they never wait for a job that grows.
+            let lender = self.pool(Purpose::Transfers);
+            let step = lender.largest_share() / LOAN_STEPS;
+            if growth.loans.len() as u64 > LOAN_STEPS {
+                return Err(too_large(limit));
+            }
+            growth.loans.push(lender.acquire(Claim::blocking(BORROWER, step)).await);
+            growth.unused = step;
         }
         let granted = bytes.min(growth.unused);
         growth.unused -= granted;
@@ -258,7 +261,7 @@ mod tests {
             }
         };
         let [mut first, mut second, mut others] = std::array::from_fn(|_| Growth::default());
-        assert_eq!(grow_fully(&mut first, 1), (282, Some(too_large(1 << 30))));
+        assert_eq!(grow_fully(&mut first, 1), (231, Some(too_large(1 << 30))));
         assert_eq!([grow_fully(&mut second, 1), grow_fully(&mut others, 2)], [(0, None), (16, None)]);
         assert!(budget.pool(Purpose::Transfers).try_acquire(Claim::blocking(1, TRANSFER_BYTES)).is_some());
         drop(first);

@@ -87,15 +87,15 @@ impl Running {
 
     /// The next event of a job that was preempted at `time`.
     async fn next_after_preemption(&mut self, time: Instant) -> Option<Event> {
-        if let Ok(event) = timeout_at(time + PREEMPTION_TIMEOUT, self.events.recv()).await
-            && (self.is_shared || time.elapsed() < PREEMPTION_TIMEOUT)
-        {
-            return event;
-        }
-        if !self.is_shared {
+        let event = timeout_at(time + PREEMPTION_TIMEOUT, self.events.recv()).await;
+        let has_ended = matches!(event, Ok(None | Some(Event::Done(_))));
+        if !self.is_shared && !has_ended && time.elapsed() >= PREEMPTION_TIMEOUT {
             self.worker.link.hang_up();
         }
-        self.events.recv().await
+        match event {
+            Ok(event) => event,
+            Err(_) => self.events.recv().await,
+        }
     }
 }
 

@@ -174,7 +174,9 @@ impl Launch {
             _slot: slot.clone(),
             _extra_memory: extra_memory,
         });
-        let pools = [slot.purpose, charge.extra.map(|it| it.0), profile.charge().map(|it| it.0)];
+        // A download's caller keeps its slot, so preempting it would free nothing there.
+        let slots_pool = slot.purpose.filter(|_| !matches!(job, Job::Download { .. }));
+        let pools = [slots_pool, charge.extra.map(|it| it.0), profile.charge().map(|it| it.0)];
         let (slot, is_shared) = (Arc::new(slot), profile.role == Role::Public);
         worker.send(ToWorker::Start { id, job, has_root, memory: charge.total() }, descriptors, &slot);
         let (growth, watch) = (Growth::default(), Watch::start());

@@ -271,28 +271,34 @@ fn workers_that_do_not_end_their_preempted_jobs_are_ended() {
     assert!(slow.iter_mut().chain([&mut bobs]).all(|task| task.wait().unwrap().success()));
 }
 
+/// A zstd stream that fills a window of this size, and a zip of it.
+fn with_window(window_log: u32) -> (Vec<u8>, Vec<u8>) {
+    let block = random_bytes(1 << 20, 1);
+    let (size, mut crc) = (1u32 << window_log, crc32fast::Hasher::new());
+    let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+    encoder.window_log(window_log).unwrap();
+    for _ in 0..size >> 20 {
+        encoder.write_all(&block).unwrap();
+        crc.update(&block);
+    }
+    let packed = encoder.finish().unwrap();
+    // A zip of the one member `m`, whose method is 93.
+    let sizes = [crc.finalize(), packed.len() as u32, size].map(u32::to_le_bytes).concat();
+    let fields = [&b"\x3f\0\0\0\x5d\0\0\0\x21\0"[..], &sizes, b"\x01\0\0\0"].concat();
+    let member = [&b"PK\x03\x04"[..], &fields, b"m", &packed].concat();
+    let directory = [&b"PK\x01\x02\x3f\0"[..], &fields, &[0; 14], b"m"].concat();
+    let place = [directory.len() as u32, member.len() as u32].map(u32::to_le_bytes).concat();
+    let end = [&b"PK\x05\x06\0\0\0\0\x01\0\x01\0"[..], &place, &[0; 2]].concat();
+    (packed, [member, directory, end].concat())
+}
+
 #[test]
 fn a_window_that_outgrows_its_part_borrows_and_one_that_never_fits_is_refused() {
     let node = Node::with_config("memory_budget = '256MiB'");
-    let block = random_bytes(1 << 20, 1);
     for (window_log, fits) in [(25, true), (27, false)] {
-        let (size, mut crc) = (1u32 << window_log, crc32fast::Hasher::new());
-        let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
-        encoder.window_log(window_log).unwrap();
-        for _ in 0..size >> 20 {
-            encoder.write_all(&block).unwrap();
-            crc.update(&block);
-        }
-        let packed = encoder.finish().unwrap();
-        node.write(&format!("{window_log}/m.zst"), &packed);
-        // A zip of the one member `m`, whose method is 93.
-        let sizes = [crc.finalize(), packed.len() as u32, size].map(u32::to_le_bytes).concat();
-        let fields = [&b"\x3f\0\0\0\x5d\0\0\0\x21\0"[..], &sizes, b"\x01\0\0\0"].concat();
-        let member = [&b"PK\x03\x04"[..], &fields, b"m", &packed].concat();
-        let directory = [&b"PK\x01\x02\x3f\0"[..], &fields, &[0; 14], b"m"].concat();
-        let place = [directory.len() as u32, member.len() as u32].map(u32::to_le_bytes).concat();
-        let end = [&b"PK\x05\x06\0\0\0\0\x01\0\x01\0"[..], &place, &[0; 2]].concat();
-        node.write(&format!("{window_log}/m.zip"), [member, directory, end].concat());
+        let (packed, zip) = with_window(window_log);
+        node.write(&format!("{window_log}/m.zst"), packed);
+        node.write(&format!("{window_log}/m.zip"), zip);
         for name in ["m.zst", "m.zip"] {
             let mut read =
                 node.sh(&format!("sidefs run --archives {window_log}/{name}#a -- cmp -n 1 a/m a/m -i 1:1048577"));
@@ -303,6 +309,17 @@ fn a_window_that_outgrows_its_part_borrows_and_one_that_never_fits_is_refused() 
             }
         }
     }
+}
+
+#[test]
+fn many_members_with_huge_windows_do_not_wait_for_each_other() {
+    let node = Node::with_config("memory_budget = '256MiB'");
+    let (_, zip) = with_window(27);
+    (0..12).for_each(|number| drop(node.write(&format!("{number}.zip"), &zip)));
+    let read = "seq 0 11 | xargs -P 12 -I N head -c 1 N.zip/m";
+    node.sh(&format!("sidefs run --archives '*.zip' -- sh -c '{read}'")).fails(&["more memory than a `memory_budget`"]);
+    node.write("fits", with_window(25).1);
+    node.sh("sidefs run --archives fits#a -- cmp -n 1 a/m a/m -i 1:1048577").ok();
 }
 
 #[test]

@@ -109,6 +109,21 @@ fn entries_are_counted_and_can_be_switched_off() {
 }
 
 #[test]
+fn siblings_are_counted_and_can_be_switched_off() {
+    if !needs(&["zip"]) {
+        return;
+    }
+    on_and_off("siblings", |node, origin, is_on| {
+        zip_members(node, 20);
+        origin.copy(node, &["a.zip"]);
+        let workdir = node.create(&format!("--archives {}#e", origin.url("a.zip")));
+        let made_ready = || ["inflate", "memory"].map(|step| prefetched_and_used(node, "siblings", step).0);
+        node.sh("cat e/003 e/011").current_dir(&workdir).ok();
+        eventually("the other members are in memory", || !is_on || made_ready() == [18 * SMALL; 2]);
+    });
+}
+
+#[test]
 fn a_scan_is_counted_and_can_be_switched_off() {
     if !needs(&["zip"]) {
         return;
