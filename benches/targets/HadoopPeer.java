@@ -3,7 +3,7 @@ import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.fs.FileContext;
 import org.apache.hadoop.fs.FileStatus;
 import org.apache.hadoop.fs.Path;
-import org.apache.hadoop.util.NativeCodeLoader;
+import org.apache.hadoop.io.nativeio.NativeIO;
 import org.apache.hadoop.yarn.api.records.LocalResource;
 import org.apache.hadoop.yarn.api.records.LocalResourceType;
 import org.apache.hadoop.yarn.api.records.LocalResourceVisibility;
@@ -14,7 +14,8 @@ import org.apache.hadoop.yarn.util.FSDownload;
 public final class HadoopPeer {
   void main() throws Exception {
     Configuration settings = new Configuration();
-    IO.println(NativeCodeLoader.isNativeCodeLoaded() ? "with" : "without");
+    // Without its native library Hadoop starts `chmod` for each file, and that is all that a timing would show.
+    IO.println(NativeIO.isAvailable() ? "done" : "no native library");
     for (String line = IO.readln(); line != null; line = IO.readln()) {
       String[] words = line.split(" ");
       Path from = new Path(words[1]);

@@ -10,7 +10,7 @@ use crate::hadoop_cluster::{Hadoop, class_path};
 use crate::measure::*;
 use crate::relay::Relay;
 use crate::s3_server::S3Server;
-use crate::settings::{all_peers, rounds};
+use crate::settings::rounds;
 use crate::support::{Run, Sandbox, shell};
 use crate::{Inputs, JOB};
 
@@ -18,18 +18,21 @@ use crate::{Inputs, JOB};
 struct HadoopPeer {
     jvm: Child,
     output: BufReader<ChildStdout>,
-    /// "with" or "without" its native library.
-    native: String,
 }
 
 impl HadoopPeer {
     fn start(sandbox: &Sandbox) -> Self {
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/targets/HadoopPeer.java");
-        let java = format!("exec java -cp \"$HADOOP_CONF_DIR:{}\" '{source}'", class_path().unwrap().trim());
+        let native = concat!(env!("CARGO_MANIFEST_DIR"), "/target/test-servers/hadoop/native");
+        let java = format!(
+            "exec java -Djava.library.path='{native}' --enable-native-access=ALL-UNNAMED \
+             -cp \"$HADOOP_CONF_DIR:{}\" '{source}'",
+            class_path().unwrap().trim()
+        );
         let mut jvm =
             sandbox.sh(&java).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-        let mut peer = Self { output: BufReader::new(jvm.stdout.take().unwrap()), jvm, native: String::new() };
-        peer.native = peer.answer();
+        let mut peer = Self { output: BufReader::new(jvm.stdout.take().unwrap()), jvm };
+        assert_eq!(peer.answer(), "done");
         peer
     }
 
@@ -42,7 +45,7 @@ impl HadoopPeer {
     /// Hadoop logs to the same stream, so other lines are skipped.
     fn answer(&mut self) -> String {
         let mut lines = (&mut self.output).lines().map(Result::unwrap);
-        lines.find(|line| ["with", "without", "done"].contains(&line.as_str())).unwrap()
+        lines.find(|line| ["no native library", "done"].contains(&line.as_str())).unwrap()
     }
 }
 
@@ -74,8 +77,7 @@ pub fn hdfs_file(inputs: &Inputs) {
     let prefetch = format!("sidefs prefetch --files {url}");
     let [by_task, client, ours] =
         medians(rounds(), [&|| cold.time(&read_through(&url)), &copy, &|| cold.time(&prefetch)]);
-    let native = &peer.borrow().native;
-    print_peer(&format!("Cold 1 GiB from HDFS: Hadoop's client in a warm JVM, {native} its native library"), client);
+    print_peer("Cold 1 GiB from HDFS: Hadoop's client in a warm JVM, with its native library", client);
     print_ratio("sidefs, into the cache", ours, client, Target::Faster(1.5));
     print_ratio("sidefs, read through by a task", by_task, client, Target::Faster(1.5));
 }
@@ -91,14 +93,8 @@ pub fn hdfs_environment(inputs: &Inputs) {
     };
     let shipped = format!("sidefs run --archives {url}#venv -- {JOB}");
     let [download, ours] = medians(rounds().div_ceil(2), [&localize, &|| cold.time(&shipped)]);
-    let native = &peer.borrow().native;
-    print_peer(&format!("Cold ENV from HDFS to JOB done: `FSDownload`, {native} its native library"), download);
+    print_peer("Cold ENV from HDFS to JOB done: `FSDownload`, with its native library", download);
     print_ratio("sidefs", ours, download, Target::Faster(2.5));
-    if all_peers() {
-        let script = format!("mkdir venv; gzip -dc {}/env.tgz | tar -xC venv; {JOB}", inputs.directory.display());
-        let [unpack] = medians(rounds().div_ceil(2), [&|| cold.time(&script)]);
-        print_peer("Only the `gzip` and `tar` that `FSDownload` runs, on a local copy, and JOB", unpack);
-    }
 }
 
 /// With its keys given outright, rclone has no reason to look for a metadata service.

@@ -21,6 +21,9 @@ pub fn first_line(inputs: &Inputs) {
     }
     let cluster = Cluster::start(hadoop_cluster::Hadoop::for_benchmark);
     let _inside = cluster.enter();
+    // Without its native library Hadoop starts `chmod` for each file, and that is all that a timing would show.
+    let log = std::fs::read_to_string(cluster.node_manager_path("nodemanager.log")).unwrap();
+    assert!(!log.contains("Unable to load native-hadoop"), "the NodeManager has no native library");
     let environment = [Resource::archive("venv", &cluster.upload(&inputs.directory.join("env.tgz"), "/env.tgz"))];
     let (application, stamp) = (cluster.master.submit(JOB_USER), cluster.node_manager_path("first-line"));
     let python = format!("venv/bin/python -c 'import time; print(time.time())' > {}", stamp.display());
@@ -49,14 +52,8 @@ pub fn first_line(inputs: &Inputs) {
     warm(&ours);
     let [warm_yarn, warm_ours] = medians(3 * rounds(), [&|| warm(&theirs), &|| warm(&ours)]);
 
-    let log = std::fs::read_to_string(cluster.node_manager_path("nodemanager.log")).unwrap();
-    let native = if log.contains("Unable to load native-hadoop") {
-        "without its native library, so with a `chmod` process for each file"
-    } else {
-        "with its native library"
-    };
     print_peer(
-        &format!("Cold ENV, from a container's start request to Python's first line: YARN, {native}"),
+        "Cold ENV, from a container's start request to Python's first line: YARN, with its native library",
         cold_yarn,
     );
     print_ratio("sidefs", cold_ours, cold_yarn, Target::Faster(2.5));

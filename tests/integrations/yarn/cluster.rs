@@ -46,6 +46,7 @@ impl Daemon {
     fn script(class: &str, log: &str) -> String {
         format!(
             "java {QUICK_JVM} -Xmx512m --add-opens=java.base/java.lang=ALL-UNNAMED -Djava.io.tmpdir=$PWD \
+             -Djava.library.path=$LIB/native --enable-native-access=ALL-UNNAMED \
              -cp \"$CLASSPATH:$LIB/sidefs-yarn.jar\" org.apache.hadoop.yarn.server.{class} >> {log} 2>&1 < /dev/null &
              read -r || kill -KILL $!; wait 2> /dev/null"
         )
@@ -99,6 +100,7 @@ impl Cluster {
         node.sh(&format!(
             "share() {{ cp -al \"$@\" 2> /dev/null || cp -a --remove-destination \"$@\"; }}
              share '{SERVERS}/yarn' lib; mkdir lib/hadoop; share '{SERVERS}'/hadoop/jars/* lib/hadoop
+             share '{SERVERS}/hadoop/native' lib
              rm lib/hadoop/*-tests.jar; cp -R '{SETTINGS}' conf; cp \"$HADOOP_CONF_DIR/core-site.xml\" conf
              sed -i \"s|@ROOT@|$PWD|g\" conf/*; chmod -R a+rX conf"
         ))
