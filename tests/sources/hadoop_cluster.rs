@@ -52,6 +52,12 @@ impl Hadoop {
         class_path().map(|class_path| Self::start("simple", &class_path))
     }
 
+    /// As [`Self::secure`], for one user alone.
+    #[allow(dead_code, reason = "only the tests of YARN use it")]
+    pub fn own_secure() -> Option<Self> {
+        class_path().map(|class_path| Self::start("secure", &class_path))
+    }
+
     /// With Hadoop's usual block size, and a JVM that optimises.
     #[allow(dead_code, reason = "only the benchmark uses it")]
     pub fn for_benchmark() -> Option<Self> {
@@ -72,6 +78,7 @@ impl Hadoop {
             .args(jvm_options)
             .args(["-XX:+UseSerialGC", "-XX:-UsePerfData"])
             .arg(format!("-Djava.io.tmpdir={}", home.display()))
+            .arg(concat!("-Dkerberos.programs=", env!("CARGO_MANIFEST_DIR"), "/target/test-servers/hadoop/kerberos"))
             .args(["-cp", &format!("{}/conf:{}", home.display(), class_path.trim()), "Cluster", mode])
             .arg(&home)
             .args(settings)
@@ -135,12 +142,25 @@ impl Hadoop {
         self.run(&["delete", &absolute(path)]);
     }
 
+    /// The file as Hadoop's own client reads it.
+    pub fn get(&self, path: &str) -> Vec<u8> {
+        let local = tempfile::NamedTempFile::new_in(&self.home).unwrap();
+        self.run(&["get", &absolute(path), local.path().to_str().unwrap()]);
+        fs::read(&local).unwrap()
+    }
+
+    /// Makes an encryption zone, in which files must be written with `create`.
+    pub fn make_zone(&self, path: &str) {
+        self.run(&["mkdir", &absolute(path)]);
+        self.run(&["encrypt", &absolute(path)]);
+    }
+
     /// Leaves it readable only by its owner, the user who runs the tests.
     pub fn make_private(&self, path: &str) {
         self.run(&["chmod", &absolute(path), "700"]);
     }
 
-    /// Runs `kinit`, `issue-token` or `cancel-token` for alice.
+    /// Runs `kinit`, `issue-token` or `cancel-token` for alice, or `yarn-keytab`.
     pub fn credentials(&self, command: &str, file: &Path) {
         self.run(&[command, file.to_str().unwrap()]);
     }

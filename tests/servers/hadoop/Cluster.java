@@ -7,8 +7,10 @@ import java.io.IOException;
 import java.io.InputStreamReader;
 import java.io.OutputStream;
 import java.io.PrintStream;
+import java.lang.reflect.Constructor;
 import java.net.InetAddress;
 import java.net.ServerSocket;
+import java.net.URI;
 import java.nio.file.Files;
 import java.security.PrivilegedExceptionAction;
 import java.util.ArrayList;
@@ -18,6 +20,8 @@ import java.util.TreeMap;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.crypto.key.KeyProvider;
 import org.apache.hadoop.crypto.key.KeyProviderFactory;
+import org.apache.hadoop.crypto.key.kms.server.KMSConfiguration;
+import org.apache.hadoop.crypto.key.kms.server.KMSWebServer;
 import org.apache.hadoop.fs.FSDataOutputStream;
 import org.apache.hadoop.fs.FileStatus;
 import org.apache.hadoop.fs.FileUtil;
@@ -33,11 +37,10 @@ import org.apache.hadoop.hdfs.server.datanode.DataNode;
 import org.apache.hadoop.hdfs.server.namenode.NameNode;
 import org.apache.hadoop.hdfs.server.namenode.NameNodeAdapter;
 import org.apache.hadoop.io.Text;
+import org.apache.hadoop.metrics2.lib.DefaultMetricsSystem;
 import org.apache.hadoop.security.Credentials;
 import org.apache.hadoop.security.UserGroupInformation;
 import org.apache.hadoop.security.token.Token;
-import org.apache.kerby.kerberos.kerb.client.KrbClient;
-import org.apache.kerby.kerberos.kerb.server.SimpleKdcServer;
 import org.apache.log4j.BasicConfigurator;
 import org.apache.log4j.ConsoleAppender;
 import org.apache.log4j.Level;
@@ -45,7 +48,7 @@ import org.apache.log4j.Logger;
 import org.apache.log4j.SimpleLayout;
 
 /**
- * A real HDFS on loopback: the name service "mini", with two name nodes and two DataNodes.
+ * A real HDFS on loopback: the name service "mini", with two name nodes, two DataNodes and a KMS.
  *
  * <p>Usage: {@code Cluster simple|secure DIRECTORY [NAME=VALUE]...}. It writes the clients' settings to
  * DIRECTORY/conf and prints "ok". Then it answers each line of tab-separated words on stdin with a line that starts
@@ -53,8 +56,9 @@ import org.apache.log4j.SimpleLayout;
  */
 public final class Cluster {
   private static final String SERVICE = "mini";
-  private static final String REALM = "SIDEFS.TEST";
+  private static final String REALM = Kdc.REALM;
   private static final String KEY = "zones";
+  private static final String STRIPES = "RS-3-2-1024k";
   private static final String PASSWORD = "only-for-tests";
 
   private final File home;
@@ -62,7 +66,8 @@ public final class Cluster {
   private final Map<String, OutputStream> unclosed = new TreeMap<>();
   private final Configuration conf = new Configuration();
   private MiniDFSCluster cluster;
-  private SimpleKdcServer kdc;
+  private Kdc kdc;
+  private KMSWebServer kms;
   private int active;
 
   private Cluster(File home) {
@@ -100,11 +105,6 @@ public final class Cluster {
   private void start(boolean secure, List<String> overrides) throws Exception {
     Files.createDirectories(file("conf").toPath());
     conf.set("hadoop.tmp.dir", file("tmp").getPath());
-    conf.set("hadoop.security.key.provider.path", "jceks://file" + file("keys.jks"));
-    // Made first: each server and client loads the key store only once.
-    KeyProvider keys = KeyProviderFactory.getProviders(conf).get(0);
-    keys.createKey(KEY, new KeyProvider.Options(conf));
-    keys.flush();
     conf.set("dfs.namenode.acls.enabled", "true");
     // Small blocks and pages, so that small tests cross their edges.
     conf.set("dfs.blocksize", "1m");
@@ -115,6 +115,7 @@ public final class Cluster {
       startKerberos();
       enableTls();
     }
+    startKms(secure);
     overrides.stream().map(setting -> setting.split("=", 2)).forEach(pair -> conf.set(pair[0], pair[1]));
     MiniDFSNNTopology topology = new MiniDFSNNTopology().addNameservice(new MiniDFSNNTopology.NSConf(SERVICE)
         .addNN(new MiniDFSNNTopology.NNConf("nn0").setIpcPort(freePort()))
@@ -131,32 +132,8 @@ public final class Cluster {
   }
 
   private void startKerberos() throws Exception {
-    int port = freePort();
-    Files.createDirectories(file("kdc").toPath());
-    kdc = new SimpleKdcServer();
-    kdc.setWorkDir(file("kdc"));
-    kdc.setKdcRealm(REALM);
-    kdc.setKdcHost("127.0.0.1");
-    kdc.setAllowUdp(false);
-    kdc.setKdcTcpPort(port);
-    kdc.init();
-    kdc.start();
-    File keytab = file("kdc/servers.keytab");
-    kdc.createAndExportPrincipals(keytab, "hdfs/localhost@" + REALM, "HTTP/localhost@" + REALM);
-    kdc.createPrincipal("alice@" + REALM, PASSWORD);
-    Files.writeString(file("conf/krb5.conf").toPath(), """
-        [libdefaults]
-        default_realm = %1$s
-        udp_preference_limit = 1
-        dns_lookup_kdc = false
-        dns_lookup_realm = false
-        dns_canonicalize_hostname = false
-        rdns = false
-        [realms]
-        %1$s = {
-          kdc = 127.0.0.1:%2$d
-        }
-        """.formatted(REALM, port));
+    kdc = new Kdc(file("kdc").toPath(), file("conf/krb5.conf").toPath(), freePort());
+    File keytab = kdc.add("hdfs/localhost", "HTTP/localhost", "yarn/localhost", "alice").toFile();
     System.setProperty("java.security.krb5.conf", file("conf/krb5.conf").getPath());
 
     share("hadoop.security.authentication", "kerberos");
@@ -175,7 +152,42 @@ public final class Cluster {
     conf.set("hadoop.http.authentication.kerberos.keytab", keytab.getPath());
     Files.writeString(file("kdc/cookie-secret").toPath(), PASSWORD);
     conf.set("hadoop.http.authentication.signature.secret.file", file("kdc/cookie-secret").getPath());
+    // So that the ResourceManager and the tests' master can act for a job's user.
+    share("hadoop.proxyuser.yarn.hosts", "*");
+    share("hadoop.proxyuser.yarn.users", "*");
     UserGroupInformation.setConfiguration(conf);
+  }
+
+  /** It has one key, which everyone but eve may use. */
+  private void startKms(boolean secure) throws Exception {
+    String store = "jceks://file" + file("keys.jks");
+    KeyProvider keys = KeyProviderFactory.get(URI.create(store), conf);
+    keys.createKey(KEY, new KeyProvider.Options(conf));
+    keys.flush();
+    Map<String, String> settings = new TreeMap<>(clientSettings);
+    settings.putAll(Map.of("hadoop.kms.key.provider.uri", store,
+        "hadoop.kms.http.host", "127.0.0.1", "hadoop.kms.http.port", "0",
+        "hadoop.kms.proxyuser.yarn.hosts", "*", "hadoop.kms.proxyuser.yarn.users", "*"));
+    if (secure) {
+      settings.putAll(Map.of("hadoop.kms.authentication.type", "kerberos",
+          "hadoop.kms.authentication.kerberos.principal", "HTTP/localhost",
+          "hadoop.kms.authentication.kerberos.keytab", conf.get("dfs.namenode.keytab.file")));
+    }
+    Files.createDirectories(file("kms").toPath());
+    writeXml("kms/kms-site.xml", settings);
+    writeXml("kms/core-site.xml", Map.of());
+    writeXml("kms/kms-acls.xml", Map.of("default.key.acl.READ", "*", "default.key.acl.GENERATE_EEK", "*",
+        "default.key.acl.DECRYPT_EEK", "*", "hadoop.kms.blacklist.DECRYPT_EEK", "eve"));
+    System.setProperty("kms.config.dir", file("kms").getPath());
+    DefaultMetricsSystem.setMiniClusterMode(true);
+    // Its only public way in is `main`, which never returns.
+    Constructor<KMSWebServer> server =
+        KMSWebServer.class.getDeclaredConstructor(Configuration.class, Configuration.class);
+    server.setAccessible(true);
+    kms = server.newInstance(KMSConfiguration.getKMSConf(), new Configuration(false));
+    kms.start();
+    // Clients learn this from the name node.
+    conf.set("hadoop.security.key.provider.path", "kms://http@localhost:" + kms.getKMSUrl().getPort() + "/kms");
   }
 
   private void enableTls() throws Exception {
@@ -200,7 +212,11 @@ public final class Cluster {
     List<String> command = new ArrayList<>(List.of(System.getProperty("java.home") + "/bin/keytool"));
     command.addAll(List.of(arguments));
     command.addAll(List.of("-keystore", store, "-storepass", PASSWORD));
-    Process process = new ProcessBuilder(command).redirectErrorStream(true).start();
+    execute(new ProcessBuilder(command));
+  }
+
+  static void execute(ProcessBuilder command) throws Exception {
+    Process process = command.redirectErrorStream(true).start();
     String output = new String(process.getInputStream().readAllBytes(), UTF_8);
     if (process.waitFor() != 0) {
       throw new IOException(output);
@@ -255,6 +271,18 @@ public final class Cluster {
         fs.createSnapshot(new Path(words[1]), words[2]);
       }
       case "encrypt" -> fs.createEncryptionZone(new Path(words[1]), KEY);
+      case "stop-kms" -> kms.stop();
+      // Three cells of data and two of parity need five DataNodes.
+      case "erasure-code" -> {
+        cluster.startDataNodes(conf, 5 - cluster.getDataNodes().size(), true, null, null);
+        cluster.waitActive();
+        fs.enableErasureCodingPolicy(STRIPES);
+        fs.setErasureCodingPolicy(new Path(words[1]), STRIPES);
+      }
+      case "is-striped" -> {
+        return Boolean.toString(fs.getFileStatus(new Path(words[1])).isErasureCoded());
+      }
+      case "get" -> fs.copyToLocalFile(false, new Path(words[1]), new Path(words[2]), true);
       case "stat" -> {
         FileStatus status = fs.getFileStatus(new Path(words[1]));
         return "%o %s %d".formatted(status.getPermission().toShort(), status.getOwner(), status.getModificationTime());
@@ -282,10 +310,8 @@ public final class Cluster {
         cluster.stopDataNode(0);
         return ports;
       }
-      case "kinit" -> {
-        KrbClient client = kdc.getKrbClient();
-        client.storeTicket(client.requestTgt("alice@" + REALM, PASSWORD), new File(words[1]));
-      }
+      case "kinit" -> kdc.kinit("alice", new File(words[1]).toPath());
+      case "yarn-keytab" -> kdc.export("yarn/localhost", new File(words[1]).toPath());
       case "issue-token" -> issueToken(new File(words[1]));
       case "cancel-token" -> {
         for (Token<?> token : Credentials.readTokenStorageFile(new File(words[1]), conf).getAllTokens()) {

@@ -22,7 +22,7 @@
     </dependency>
     <dependency>
       <groupId>org.apache.hadoop</groupId>
-      <artifactId>hadoop-minikdc</artifactId>
+      <artifactId>hadoop-kms</artifactId>
       <version>${hadoop.version}</version>
     </dependency>
     <!-- MiniDFSCluster calls these two without declaring them. -->
