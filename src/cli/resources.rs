@@ -47,7 +47,7 @@ impl Resources {
             // A job that says `private` is never made public from outside.
             let stated = declaration.visibility.filter(|_| self.visibility == Some(Visibility::Public));
             declaration.visibility = stated.or(self.visibility).or(declaration.visibility);
-            properties.qualify(&mut declaration.uri)?;
+            properties.qualify_source(declaration)?;
             declaration.check()?;
         }
         let job = Job {

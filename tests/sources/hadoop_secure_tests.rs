@@ -85,3 +85,31 @@ fn settings_that_do_not_fit_the_cluster_are_named() {
     node.write("tokens", "not tokens");
     create("hdfs://mini/f").env("HADOOP_TOKEN_FILE_LOCATION", "tokens").fails(&["cannot read the token file"]);
 }
+
+#[test]
+fn the_name_nodes_principal_is_judged_by_the_pattern_alone() {
+    let Some(hadoop) = Hadoop::secure() else { return };
+    let node = hadoop.node("");
+    hadoop.put("/principal", "text");
+    hadoop.credentials("kinit", &node.path("ticket"));
+    let cat = |setting: &str| {
+        let options = format!("-D dfs.namenode.kerberos.{setting} --files hdfs://mini/principal");
+        node.sh(&format!("KRB5CCNAME=$PWD/ticket sidefs run {options} -- cat principal"))
+    };
+    assert_eq!(cat("principal=nn/_HOST@HOME.TEST").ok(), "text");
+    cat("principal.pattern='nn/*'").exits(125).says(&["does not match"]);
+}
+
+#[test]
+fn the_kms_takes_a_ticket_and_a_token_alone_is_refused_at_the_start() {
+    let Some(hadoop) = Hadoop::secure() else { return };
+    let node = hadoop.node("");
+    hadoop.make_zone("/zone");
+    hadoop.write("create", "/zone/f", "text");
+    hadoop.credentials("issue-token", &node.path("tokens"));
+    hadoop.credentials("kinit", &node.path("ticket"));
+    let run =
+        |variable: &str, task: &str| node.sh(&format!("{variable} sidefs run --files hdfs://mini/zone/f -- {task}"));
+    run("HADOOP_TOKEN_FILE_LOCATION=tokens", "true").exits(125).says(&["encryption zone", "Kerberos ticket"]);
+    assert_eq!(run("KRB5CCNAME=$PWD/ticket", "cat f").ok(), "text");
+}

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::hadoop_cluster::{Hadoop, Via};
+use crate::hadoop_cluster::{Hadoop, Via, class_path};
 use crate::s3_mock::{Mock, Reply};
 use crate::support::*;
 
@@ -97,8 +97,7 @@ fn only_what_everyone_could_read_is_public() {
         }
         via.run(&["setfacl", &at("acl/f"), "user:eve:---"]);
         via.run(&["setfacl", &at("gate"), "user:eve:---"]);
-        via.run(&["mkdir", &at("zone")]);
-        via.run(&["encrypt", &at("zone")]);
+        via.make_zone(&at("zone"));
         via.write("create", &at("zone/f"), "plain");
 
         let visibility = |name: &str| {
@@ -122,11 +121,6 @@ fn only_what_everyone_could_read_is_public() {
             assert_eq!(visibility(name), "private", "{name}");
             node.sidefs(["container", "create", "--visibility", "public", "--files", &via.url(&at(name))])
                 .fails(&[why]);
-        }
-        let mut decrypt = node.sidefs(["run", "--files", &via.url(&at("zone/f")), "--", "cat", "f"]);
-        match via.scheme {
-            "hdfs" => drop(decrypt.fails(&["encryption zone", "webhdfs"])),
-            _ => assert_eq!(decrypt.ok(), "plain"),
         }
     });
 }
@@ -302,4 +296,121 @@ fn reads_outlive_a_name_node_and_a_datanode() {
     assert!(why[0].contains(&format!(":{}", one.0)) && why[0].contains(&format!(":{}", other.0)), "{}", why[0]);
     // WebHDFS excludes DataNodes by host, and these two share one.
     assert!(why[1].contains(&format!(":{}", one.1)) || why[1].contains(&format!(":{}", other.1)), "{}", why[1]);
+}
+
+#[test]
+fn an_encryption_zone_is_read_and_written_through_the_kms() {
+    on_both("zone", |via, node, root| {
+        let (path, content) = (format!("{root}/f"), random_bytes(3 * MIB + 7, 8));
+        via.make_zone(root);
+        via.write("create", &path, &content);
+        assert!(via.get(&format!("/.reserved/raw{path}")) != content);
+        let file = node.create(&format!("--files {} --fetch demand", via.url(&path))).join("f");
+        assert_eq!(read_at(&file, 2 * MIB - 500).unwrap(), content[2 * MIB - 500..][..1000]);
+        assert!(fs::read(&file).unwrap() == content);
+
+        node.sh(&format!("sidefs run --output {}/out -- cp {} f", via.url(root), file.display())).ok();
+        assert!(via.get(&format!("{root}/out/f")) == content);
+    });
+}
+
+#[test]
+fn a_key_that_cannot_be_had_stops_a_task_before_it_starts() {
+    let Some(hadoop) = Hadoop::own() else { return };
+    let node = hadoop.node("retry_for = '1s'");
+    hadoop.make_zone("/above/zone");
+    hadoop.write("create", "/above/zone/f", "text");
+    hadoop.put("/plain", "text");
+    let run = |path: &str| node.sh(&format!("sidefs run --files hdfs://mini{path} -- true"));
+    for path in ["/above/zone/f", "/above"] {
+        run(path).env("HADOOP_USER_NAME", "eve").exits(125).says(&["encryption zone", "KMS refused", "eve"]);
+    }
+    hadoop.run(&["stop-kms"]);
+    run("/above/zone/f").exits(125).says(&["encryption zone", "KMS failed"]);
+    // A key store of a kind that only Java can open is of no concern to other files.
+    let other_store = "-D hadoop.security.key.provider.path=jceks://file/keys.jks";
+    assert_eq!(node.sh(&format!("sidefs run {other_store} --files hdfs://mini/plain -- cat plain")).ok(), "text");
+}
+
+#[test]
+fn erasure_coded_files_are_read_written_and_rebuilt_from_parity() {
+    let Some(hadoop) = Hadoop::own() else { return };
+    // Two whole groups of three blocks, and one that ends inside its second cell.
+    let content = random_bytes(7 * MIB + 7, 9);
+    hadoop.run(&["mkdir", "/striped"]);
+    hadoop.run(&["erasure-code", "/striped"]);
+    hadoop.write("create", "/striped/f", &content);
+    hadoop.write("create", "/striped/small", "small");
+    let read = |url: &str| {
+        let node = hadoop.node("");
+        let directory = node.create(&format!("--files {url}#d --fetch demand")).join("d");
+        assert_eq!(read_at(&directory.join("f"), 3 * MIB - 500).unwrap(), content[3 * MIB - 500..][..1000]);
+        assert!(fs::read(directory.join("f")).unwrap() == content, "{url}");
+        assert_eq!(fs::read(directory.join("small")).unwrap(), b"small");
+    };
+    let node = hadoop.node("");
+    node.write("content", &content);
+    for scheme in SCHEMES {
+        read(&hadoop.via(scheme).url("striped"));
+        node.sh(&format!("sidefs run --output {scheme}://mini/striped/{scheme} -- cp $PWD/content f")).ok();
+        assert_eq!(hadoop.run(&["is-striped", &format!("/striped/{scheme}/f")]), "true");
+        assert!(hadoop.get(&format!("/striped/{scheme}/f")) == content, "{scheme}");
+    }
+    for _ in 0..2 {
+        hadoop.run(&["stop-datanode"]);
+        read("hdfs://mini/striped");
+    }
+    let file = node.create("--files hdfs://mini/striped/hdfs/f --fetch demand").join("f");
+    hadoop.run(&["stop-datanode"]);
+    assert_eq!(errno(fs::read(file)), libc::EIO);
+}
+
+#[test]
+fn viewfs_leads_where_it_leads_hadoops_client() {
+    let Some(hadoop) = Hadoop::shared() else { return };
+    let node = hadoop.node("");
+    for name in ["data/a b", "data/f", "data/inner/f", "nested/f", "rest/other/f", "rest/database", "one"] {
+        hadoop.put(&format!("/view/{name}"), name);
+    }
+    let settings = [
+        ("fs.defaultFS", "viewfs://Main"),
+        ("fs.viewfs.mounttable.Main.link./data", "hdfs://mini/view/data"),
+        ("fs.viewfs.mounttable.Main.link./data/inner", "hdfs://mini/view/nested/"),
+        ("fs.viewfs.mounttable.Main.link./deep/alias", "hdfs://mini/view/one"),
+        ("fs.viewfs.mounttable.Main.linkFallback", "hdfs://mini/view/rest"),
+        ("fs.viewfs.mounttable.whole.linkMergeSlash", "hdfs://mini/view"),
+    ];
+    let site: String = settings
+        .map(|(name, value)| format!("<property><name>{name}</name><value>{value}</value></property>"))
+        .concat();
+    node.sh("cp -R $HADOOP_CONF_DIR conf").ok();
+    node.write("conf/hdfs-site.xml", format!("<configuration>{site}</configuration>"));
+    let sh = |script: &str| node.sh(&format!("export HADOOP_CONF_DIR=$PWD/conf; {script}"));
+
+    let uris = "viewfs://Main/data/f viewfs:///data/inner/f viewfs://Main/other/f viewfs://Main/database \
+                viewfs://Main/deep/alias viewfs://whole/one";
+    let ours = sh(&format!("for uri in {uris}; do sidefs run --files $uri -- sh -c 'cat *'; done")).ok();
+    let theirs = format!(
+        "{}/target/test-servers/hadoop/java -XX:TieredStopAtLevel=1 -cp \"conf:{}\" org.apache.hadoop.fs.FsShell \
+         -conf conf/hdfs-site.xml -cat {uris}",
+        env!("CARGO_MANIFEST_DIR"),
+        class_path().unwrap().trim()
+    );
+    assert_eq!(ours, "data/fnested/frest/other/frest/databaseoneone");
+    // Hadoop logs to the same stream.
+    assert_eq!(ours, sh(&theirs).ok().lines().last().unwrap());
+    assert_eq!(sh("sidefs run --files viewfs:///data/a%20b -- cat 'a b'").ok(), "data/a b");
+
+    // The link has the name that the job knows, and a path without a scheme is on the default file system.
+    assert_eq!(sh("sidefs run -D mapreduce.job.cache.files=/deep/alias -- cat alias").ok(), "one");
+    sh("sidefs run --output viewfs:///data/out -- sh -c 'echo result > f'").ok();
+    assert_eq!(hadoop.get("/view/data/out/f"), b"result\n");
+    for (arguments, why) in [
+        ("viewfs:///deep", "`/deep/alias` is mounted inside it"),
+        ("'viewfs:///deep/*'", "`/deep/alias` is mounted inside it"),
+        ("viewfs://absent/f", "no link"),
+        ("viewfs:///data/f -D fs.viewfs.mounttable.Main.linkRegex.^/d=hdfs://mini/d", "linkRegex"),
+    ] {
+        sh(&format!("sidefs run --files {arguments} -- true")).exits(125).says(&[why]);
+    }
 }

@@ -1,12 +1,13 @@
 //! Hadoop's cache properties, from `job.xml` and `-D`.
 
+mod viewfs;
 mod xml;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use super::{Declaration, Kind, Limits, Uri, Visibility};
+use super::{Declaration, Kind, Limits, Uri, Visibility, source_name};
 use crate::error::{During, Fault, Result};
 use crate::text;
 
@@ -173,8 +174,14 @@ impl Properties {
         Ok(root.filter(|root| !root.starts_with("file:")))
     }
 
-    /// Gives `hdfs:///path` the default file system's host, so that it means the same on every node.
+    /// Gives `hdfs:///path` the default file system's host, and replaces a `viewfs:` URI by its target, so that each
+    /// means the same on every node.
     pub fn qualify(&self, uri: &mut Uri) -> Result<()> {
+        if uri.url.scheme() == "viewfs" {
+            let mut settings = Self::from_site_files()?.source_settings();
+            settings.extend(self.source_settings());
+            uri.url = viewfs::resolve(&uri.url, &settings).during(|| format!("Cannot resolve `{uri}`"))?;
+        }
         if !uri.url.scheme().ends_with("hdfs") || uri.url.host_str().is_some_and(|host| !host.is_empty()) {
             return Ok(());
         }
@@ -188,6 +195,16 @@ impl Properties {
         };
         qualified.set_path(uri.url.path());
         uri.url = qualified;
+        Ok(())
+    }
+
+    /// As [`Self::qualify`]. The entry keeps its name, though a mount point's target may have another.
+    pub fn qualify_source(&self, declaration: &mut Declaration) -> Result<()> {
+        let name = source_name(&declaration.uri.url);
+        self.qualify(&mut declaration.uri)?;
+        if declaration.name.is_none() && name != source_name(&declaration.uri.url) {
+            declaration.name = name;
+        }
         Ok(())
     }
 

@@ -35,6 +35,12 @@ pub trait FileSystem: Send + Sync + 'static {
 
     async fn check_readable(&self, path: &str) -> Result<()>;
 
+    /// Fails if the key of a file in an encryption zone cannot be had. There is nothing to check where the server
+    /// decrypts.
+    async fn check_decryptable(&self, _path: &str) -> Result<()> {
+        Ok(())
+    }
+
     /// What the name node knows of the blocks of a file whose status gave `length`.
     async fn blocks(&self, path: &str, length: u64) -> Result<Blocks>;
 

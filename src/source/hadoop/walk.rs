@@ -19,6 +19,9 @@ pub async fn probe(system: &impl FileSystem, path: &str) -> Result<Probe> {
     // Not every gateway has this operation, so only a refusal counts.
     readable.or_else(|fault| if fault.cause == Cause::Refused { Err(fault) } else { Ok(()) })?;
     finished?;
+    if is_encrypted_file(&status) {
+        system.check_decryptable(path).await?;
+    }
     let mut probe = Probe {
         version: status.version(),
         validated: true,
@@ -81,6 +84,10 @@ async fn descend(system: &impl FileSystem, root: &str, private_because: &mut Opt
                 check_finished(system, &join(parent, &statuses[index].name), &statuses[index]).await
             };
             stream::iter(0..entries.len()).map(check).buffer_unordered(PARALLEL_CHECKS).try_collect::<()>().await?;
+            // The files of one directory are in one zone.
+            if let Some(file) = entries.iter().find(|status| is_encrypted_file(status)) {
+                system.check_decryptable(&join(&directory, &file.name)).await?;
+            }
             for status in entries {
                 let path = join(&directory, &status.name);
                 let encoded = format!("{prefix}{}", encode_name(status.name.as_bytes()));
@@ -115,6 +122,10 @@ async fn check_finished(system: &impl FileSystem, path: &str, status: &Status) -
         Err(fault) if fault.cause != Cause::Refused => Err(fault),
         _ => Ok(()),
     }
+}
+
+fn is_encrypted_file(status: &Status) -> bool {
+    status.encrypted && status.kind == Kind::File
 }
 
 fn check_count(count: usize) -> Result<()> {

@@ -7,7 +7,11 @@ use crate::error::{Cause, Fault, printable};
 use crate::source::hadoop::{exception_fault, no_credentials};
 
 pub fn fault(error: impl Into<HdfsError>) -> Fault {
-    match error.into() {
+    let error = error.into();
+    if let Some(fault) = key_fault(&error) {
+        return fault;
+    }
+    match error {
         HdfsError::RPCError(class, message) | HdfsError::FatalRPCError(class, message) => {
             exception_fault(&class, &message)
         }
@@ -18,16 +22,29 @@ pub fn fault(error: impl Into<HdfsError>) -> Fault {
         HdfsError::SASLError(message) => Cause::Refused.fault(format!("cannot log in: {}", printable(&message))),
         HdfsError::IOError(error) => Cause::Transient.fault(format!("the connection failed: {error}")),
         HdfsError::DataTransferError(message) => transfer_fault(&message),
-        HdfsError::UnsupportedFeature(message) if message.contains("encryption zone") => {
-            Fault::other("a file in an encryption zone cannot be read or written over `hdfs:`")
-                .hint("Use a `webhdfs:` or `swebhdfs:` URI")
-        }
         error @ (HdfsError::ChecksumError
         | HdfsError::BlocksNotFound(_)
         | HdfsError::ErasureCodingError(_)
         | HdfsError::LookupError(_)) => Cause::Transient.fault(printable(&error.to_string())),
         error => Fault::other(printable(&error.to_string())),
     }
+}
+
+/// What it means if `error` came from getting a file's key. The library has only words for that.
+pub fn key_fault(error: &HdfsError) -> Option<Fault> {
+    let HdfsError::OperationFailed(message) = error else { return None };
+    // A URL's query may hold the KMS's delegation token.
+    let detail = printable(message.split('?').next().filter(|detail| detail.contains("KMS"))?);
+    let explain = |what: &str| format!("a file is in an encryption zone, and {what}: {detail}");
+    Some(if ["KMS HTTP error", "KMS request failed (5"].iter().any(|start| detail.starts_with(start)) {
+        Cause::Transient
+            .fault(explain("the KMS failed"))
+            .hint("Check that it is up, and in `no_proxy` if a proxy is set")
+    } else if detail.starts_with("KMS request failed (40") || detail.starts_with("KMS rejected") {
+        Cause::Refused.fault(explain("the KMS refused its key"))
+    } else {
+        Fault::other(explain("its key cannot be had"))
+    })
 }
 
 /// The library names the nodes that it tried only in a dump of their records.
@@ -43,4 +60,17 @@ fn transfer_fault(message: &str) -> Fault {
     Cause::Transient
         .fault(format!("no DataNode sent the block (tried {})", printable(&nodes.join(", "))))
         .hint("Check that they are up, and that `dfs.data.transfer.protection` is set as on the cluster")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_request_for_a_key_does_not_show_its_token() {
+        let message =
+            "KMS HTTP error: error sending request for url (http://kms/v1/k?eek_op=decrypt&delegation=secret)";
+        let fault = fault(HdfsError::OperationFailed(message.to_owned()));
+        assert!(fault.cause == Cause::Transient && fault.message.ends_with("http://kms/v1/k"), "{fault}");
+    }
 }

@@ -16,12 +16,12 @@ use hdfs_native::{Client, ClientBuilder, HdfsError, WriteOptions};
 use tokio::sync::Mutex;
 use url::Url;
 
-use self::fault::fault;
+use self::fault::{fault, key_fault};
 use self::namenode::NameNodes;
 use self::unanswered::Unanswered;
 use super::hadoop::{self, Blocks, Chunks, FileSystem, Page, Setup, Status};
 use super::{Settings, Source};
-use crate::error::{Cause, Result};
+use crate::error::{Cause, Result, printable};
 
 /// The libraries must not read the site files themselves: they would not expand `${...}`.
 const NO_CONF_DIR: &str = "/dev/null";
@@ -96,6 +96,12 @@ fn client_properties(setup: &Setup) -> HashMap<String, String> {
     properties.extend(setup.properties.iter().map(|(name, value)| (name.clone(), value.clone())));
     // An observer may lag behind the active name node, which is the one that proves versions.
     properties.retain(|name, _| !name.starts_with("dfs.client.failover."));
+    // Hadoop checks a name node's principal against the pattern alone, since one setting cannot fit every cluster.
+    properties.remove("dfs.namenode.kerberos.principal");
+    // Hadoop asks the name node for its KMS. The library would prefer this setting, and fail on all files if it is odd.
+    if properties.get("dfs.client.ignore.namenode.default.kms.uri").is_none_or(|it| !it.eq_ignore_ascii_case("true")) {
+        properties.remove("hadoop.security.key.provider.path");
+    }
     // One quick round of the name nodes: the caller backs off and tries again.
     properties.insert("dfs.client.failover.max.attempts".to_owned(), setup.nodes.addresses.len().to_string());
     properties.insert("dfs.client.failover.sleep.base.millis".to_owned(), "1".to_owned());
@@ -125,6 +131,18 @@ impl FileSystem for Hdfs {
 
     async fn check_readable(&self, path: &str) -> Result<()> {
         self.answer(self.client().await?.check_access(path, FsAction::Read)).await
+    }
+
+    async fn check_decryptable(&self, path: &str) -> Result<()> {
+        // Opening a file gets its key. Any other fault is for a read to report.
+        match Unanswered::guard(&self.client, self.client().await?.read(path)).await {
+            // The name node has just answered, so it is the KMS that has found no ticket.
+            Err(HdfsError::GSSAPIError(..) | HdfsError::SASLError(_)) => Err(Cause::Refused
+                .fault(format!("`{}` is in an encryption zone, whose KMS wants a Kerberos ticket", printable(path)))
+                .hint("Run `kinit`, since sidefs cannot show the KMS a token. On YARN, declare the resource PRIVATE")),
+            Err(error) => key_fault(&error).map_or(Ok(()), Err),
+            Ok(_) => Ok(()),
+        }
     }
 
     async fn blocks(&self, path: &str, _length: u64) -> Result<Blocks> {

@@ -100,12 +100,8 @@ impl NameNodes {
     }
 
     fn server_principal(&self) -> KerberosServerPrincipal {
-        match self.config.get("dfs.namenode.kerberos.principal") {
-            Some(principal) => KerberosServerPrincipal::Configured(principal.to_owned()),
-            None => KerberosServerPrincipal::Pattern(
-                self.config.get("dfs.namenode.kerberos.principal.pattern").unwrap_or("*").to_owned(),
-            ),
-        }
+        let pattern = self.config.get("dfs.namenode.kerberos.principal.pattern").unwrap_or("*");
+        KerberosServerPrincipal::Pattern(pattern.to_owned())
     }
 }
 
