@@ -22,6 +22,10 @@ pub const JOB_USER: &str = "alice";
 const SERVERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/test-servers");
 const SETTINGS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/servers/yarn/conf");
 pub const QUICK_JVM: &str = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData";
+const JAVA: &str = "java --add-opens=java.base/java.lang=ALL-UNNAMED --enable-native-access=ALL-UNNAMED";
+const JAVA_8: &str = "CLASSPATH=$HADOOP_CONF_DIR:$LIB/java8/jars/*; $LIB/java8/jdk/bin/java -showversion";
+/// Java does not read the variable itself.
+const KERBEROS: &str = "${KRB5_CONFIG:+-Djava.security.krb5.conf=$KRB5_CONFIG}";
 /// JVMs start slowly on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(180);
 
@@ -43,10 +47,9 @@ impl Daemon {
         Self(script.stdin(Stdio::piped()).process_group(0).spawn().unwrap())
     }
 
-    fn script(class: &str, log: &str) -> String {
+    fn script(java: &str, class: &str, log: &str) -> String {
         format!(
-            "java {QUICK_JVM} -Xmx512m --add-opens=java.base/java.lang=ALL-UNNAMED -Djava.io.tmpdir=$PWD \
-             -Djava.library.path=$LIB/native --enable-native-access=ALL-UNNAMED \
+            "{java} {QUICK_JVM} {KERBEROS} -Xmx512m -Djava.io.tmpdir=$PWD -Djava.library.path=$LIB/native \
              -cp \"$CLASSPATH:$LIB/sidefs-yarn.jar\" org.apache.hadoop.yarn.server.{class} >> {log} 2>&1 < /dev/null &
              read -r || kill -KILL $!; wait 2> /dev/null"
         )
@@ -105,12 +108,15 @@ impl Cluster {
              sed -i \"s|@ROOT@|$PWD|g\" conf/*; chmod -R a+rX conf"
         ))
         .ok();
-        let script = Daemon::script("resourcemanager.ResourceManager", "resourcemanager.log");
+        if hdfs.env().iter().any(|(name, _)| name == "KRB5_CONFIG") {
+            hdfs.credentials("yarn-keytab", &node.path("conf/yarn.keytab"));
+            node.sh(&format!("chown {} conf/yarn.keytab", NODE_MANAGER.0)).ok();
+        }
+        let master =
+            format!("exec java {QUICK_JVM} {KERBEROS} -cp \"$CLASSPATH:$LIB/master.jar\" Master 2> master.log");
+        let script = Daemon::script(JAVA, "resourcemanager.ResourceManager", "resourcemanager.log");
         let cluster = Self {
-            master: Master::start(with_hadoop(
-                &node,
-                node.sh(&format!("exec java {QUICK_JVM} -cp \"$CLASSPATH:$LIB/master.jar\" Master 2> master.log")),
-            )),
+            master: Master::start(with_hadoop(&node, node.sh(&master))),
             node_manager: Mutex::default(),
             _resource_manager: Daemon::start(with_hadoop(&node, node.sh(&script))),
             node,
@@ -135,7 +141,16 @@ impl Cluster {
     }
 
     pub fn start_node_manager(&self) {
-        let script = Daemon::script("nodemanager.NodeManager", "nodemanager.log");
+        self.start_node_manager_with(JAVA);
+    }
+
+    /// It is of an older Hadoop, since the usual one needs Java 17.
+    pub fn start_node_manager_on_java_8(&self) {
+        self.start_node_manager_with(JAVA_8);
+    }
+
+    fn start_node_manager_with(&self, java: &str) {
+        let script = Daemon::script(java, "nodemanager.NodeManager", "nodemanager.log");
         let command = with_hadoop(&self.node, self.node.sh_as(NODE_MANAGER, &script));
         self.wait_for_log("Registered with ResourceManager", || {
             *self.node_manager.lock() = Some(Daemon::start(command));

@@ -1,10 +1,9 @@
 //! What one container sees, and what becomes of its resources.
 
 use super::cluster::{Cluster, JOB_USER, NODE_MANAGER};
-use super::hadoop_cluster::Hadoop;
 use super::master::{Launch, Resource};
+use super::on_cluster;
 use super::task::Task;
-use super::{is_wanted, on_cluster};
 use crate::support::Run;
 
 fn archive(cluster: &Cluster, path: &str) -> String {
@@ -183,23 +182,6 @@ fn each_container_brings_its_token_file_and_needs_no_other() {
         second.exits(0, &[]);
         assert_eq!(tasks[1].output(), "text");
     });
-}
-
-/// Only HDFS has Kerberos here, so this starts the wrapper as the launch script would.
-#[test]
-fn the_wrapper_reads_a_secure_cluster_with_its_token() {
-    let Some(hdfs) = is_wanted().then(Hadoop::secure).flatten() else { return };
-    hdfs.put("/f", "secret");
-    hdfs.make_private("/f");
-    hdfs.run(&["chown", "/f", "alice"]);
-    hdfs.run(&["touch", "/f", "7"]);
-    let node = hdfs.node("");
-    hdfs.credentials("issue-token", &node.path("container_tokens"));
-    let mut launch = node.sh("timeout 60 sidefs yarn launch --id=c --app=a --job-user=alice -- cat f");
-    launch.env("SIDEFS_YARN_ENTRY_0", "name=f&uri=hdfs://mini/f&type=FILE&visibility=PUBLIC&mtime=7");
-    launch.exits(125).says(&["missing or expired"]);
-    assert_eq!(launch.env("HADOOP_TOKEN_FILE_LOCATION", "container_tokens").ok(), "secret");
-    assert_eq!(node.resources()[0]["user"].as_str().unwrap().rsplit('~').next(), Some("alice"));
 }
 
 #[test]

@@ -40,16 +40,22 @@ pub struct Launch {
     command: String,
     resources: Vec<Resource>,
     environment: Value,
+    tokens: Vec<&'static str>,
 }
 
 impl Launch {
     pub fn new(command: &str, resources: &[Resource]) -> Self {
-        Self { command: command.into(), resources: resources.to_vec(), environment: json!({}) }
+        Self { command: command.into(), resources: resources.to_vec(), environment: json!({}), tokens: Vec::new() }
     }
 
     pub fn with(mut self, variable: &str, value: &str) -> Self {
         self.environment[variable] = value.into();
         self
+    }
+
+    /// Gives the container new delegation tokens of these kinds.
+    pub fn with_tokens(self, kinds: &[&'static str]) -> Self {
+        Self { tokens: kinds.to_vec(), ..self }
     }
 
     pub fn without_sidefs(self) -> Self {
@@ -93,7 +99,12 @@ impl Master {
     }
 
     pub fn submit(&self, user: &str) -> Application<'_> {
-        let id = self.ask(&json!({"do": "submit", "user": user})).as_str().unwrap().to_owned();
+        self.submit_with_tokens(user, &[])
+    }
+
+    /// Under Kerberos, the ResourceManager itself gets tokens for an application that brings none for HDFS.
+    pub fn submit_with_tokens(&self, user: &str, kinds: &[&str]) -> Application<'_> {
+        let id = self.ask(&json!({"do": "submit", "user": user, "tokens": kinds})).as_str().unwrap().to_owned();
         self.unfinished.lock().push(id.clone());
         Application { master: self, id }
     }

@@ -6,6 +6,7 @@ mod containers;
 #[path = "../../sources/hadoop_cluster.rs"]
 mod hadoop_cluster;
 mod jobs;
+mod kerberos;
 mod master;
 mod outages;
 mod task;
@@ -14,7 +15,9 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use self::cluster::Cluster;
+use self::cluster::{Cluster, JOB_USER};
+use self::master::Resource;
+use self::task::Task;
 use crate::support::{Run, Sandbox, needs, needs_root, skip};
 
 /// False, after saying so, if the test must be skipped.
@@ -56,4 +59,19 @@ fn the_listener_builds_for_java_8_without_a_warning() {
         class_path.trim()
     );
     assert_eq!(Sandbox::new().sh(&script).ok().trim(), "52");
+}
+
+#[test]
+fn a_node_manager_on_java_8_runs_the_listener() {
+    on_cluster(|cluster| {
+        cluster.kill_node_manager();
+        cluster.wait_for_log("openjdk version \"1.8.", || cluster.start_node_manager_on_java_8());
+        let own = Resource { visibility: "APPLICATION", ..Resource::file("f", &cluster.put("/java-8/a b", "text")) };
+        let output = Task::new(cluster, "cat f; readlink f", &[own]).run(&cluster.master.submit(JOB_USER));
+        cluster.master.finish_all();
+        cluster.wait_until("the application's resource is deleted", || cluster.node.resources().is_empty());
+        cluster.kill_node_manager();
+        cluster.start_node_manager();
+        assert!(output.starts_with("text/") && output.contains("/mnt/files/apps/"), "{output}");
+    });
 }

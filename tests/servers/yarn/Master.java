@@ -14,12 +14,14 @@ import java.util.List;
 import java.util.Map;
 import java.util.TreeMap;
 import java.util.concurrent.Callable;
+import java.util.stream.Stream;
 import org.apache.hadoop.fs.FileStatus;
 import org.apache.hadoop.fs.FileSystem;
 import org.apache.hadoop.fs.Path;
 import org.apache.hadoop.io.DataOutputBuffer;
 import org.apache.hadoop.io.Text;
 import org.apache.hadoop.security.Credentials;
+import org.apache.hadoop.security.SecurityUtil;
 import org.apache.hadoop.security.UserGroupInformation;
 import org.apache.hadoop.security.token.Token;
 import org.apache.hadoop.yarn.api.protocolrecords.AllocateResponse;
@@ -62,6 +64,7 @@ public final class Master {
     System.setOut(System.err);
     ObjectMapper json = new ObjectMapper();
     Master self = new Master();
+    SecurityUtil.login(self.conf, YarnConfiguration.RM_KEYTAB, YarnConfiguration.RM_PRINCIPAL);
     BufferedReader requests = new BufferedReader(new InputStreamReader(System.in, UTF_8));
     for (String line = requests.readLine(); line != null; line = requests.readLine()) {
       try {
@@ -79,14 +82,14 @@ public final class Master {
     Container container = containers.get(request.path("container").asText());
     switch (request.get("do").asText()) {
       case "submit" -> {
-        Application made = new Application(request.get("user").asText());
+        Application made = new Application(request);
         applications.put(made.id.toString(), made);
         return made.id.toString();
       }
       case "start" -> {
-        return application.start(launch(request));
+        return application.start(launch(request, application));
       }
-      case "upgrade" -> application.nodes.reInitializeContainer(container.getId(), launch(request), true);
+      case "upgrade" -> application.nodes.reInitializeContainer(container.getId(), launch(request, application), true);
       case "stop" -> application.nodes.stopContainer(container.getId(), container.getNodeId());
       case "wait" -> {
         ContainerStatus status = until(() -> application.statusOf(container.getId().toString()));
@@ -102,7 +105,7 @@ public final class Master {
   }
 
   /** Pins each resource at its present time, as a job's submission does, unless the request has another. */
-  private ContainerLaunchContext launch(JsonNode request) throws Exception {
+  private ContainerLaunchContext launch(JsonNode request, Application application) throws Exception {
     Map<String, LocalResource> resources = new HashMap<>();
     for (JsonNode resource : request.get("resources")) {
       Path path = new Path(new URI(resource.get("uri").asText()));
@@ -115,10 +118,23 @@ public final class Master {
     }
     Map<String, String> environment = new HashMap<>();
     request.get("environment").properties().forEach(it -> environment.put(it.getKey(), it.getValue().asText()));
-    DataOutputBuffer tokens = new DataOutputBuffer();
-    new Credentials().writeTokenStorageToStream(tokens);
     return ContainerLaunchContext.newInstance(resources, environment, List.of(request.get("command").asText()), null,
-        ByteBuffer.wrap(tokens.getData(), 0, tokens.getLength()), null);
+        tokens(request, application.user), null);
+  }
+
+  /** New delegation tokens, of the kinds that the request lists, for its first resource or the default file system. */
+  private ByteBuffer tokens(JsonNode request, UserGroupInformation user) throws Exception {
+    Credentials chosen = new Credentials();
+    URI source = new URI(request.at("/resources/0/uri").asText("/"));
+    PrivilegedExceptionAction<Token<?>[]> issue = () -> FileSystem.get(source, conf).addDelegationTokens("yarn", null);
+    for (JsonNode kind : request.path("tokens")) {
+      Token<?> token = Stream.of(user.doAs(issue))
+          .filter(it -> it.getKind().toString().equals(kind.asText())).findAny().orElseThrow();
+      chosen.addToken(token.getService(), token);
+    }
+    DataOutputBuffer bytes = new DataOutputBuffer();
+    chosen.writeTokenStorageToStream(bytes);
+    return ByteBuffer.wrap(bytes.getData(), 0, bytes.getLength());
   }
 
   /** All parts of a job's output, in order. */
@@ -148,21 +164,27 @@ public final class Master {
     final AMRMClient<ContainerRequest> scheduler = AMRMClient.createAMRMClient();
     final NMClient nodes = NMClient.createNMClient();
     final Map<String, ContainerStatus> completed = new HashMap<>();
+    final UserGroupInformation user;
     final ApplicationId id;
 
-    Application(String name) throws Exception {
-      UserGroupInformation user = UserGroupInformation.createRemoteUser(name);
-      id = user.doAs((PrivilegedExceptionAction<ApplicationId>) () -> register(user));
+    Application(JsonNode request) throws Exception {
+      String name = request.get("user").asText();
+      // The ResourceManager gives a master's token only to a caller whose name has no realm, which takes a proxy.
+      user = UserGroupInformation.isSecurityEnabled()
+          ? UserGroupInformation.createProxyUser(name, UserGroupInformation.getLoginUser())
+          : UserGroupInformation.createRemoteUser(name);
+      ByteBuffer delegation = tokens(request, user);
+      id = user.doAs((PrivilegedExceptionAction<ApplicationId>) () -> register(delegation));
     }
 
-    private ApplicationId register(UserGroupInformation user) throws Exception {
+    private ApplicationId register(ByteBuffer delegation) throws Exception {
       try (YarnClient client = YarnClient.createYarnClient()) {
         client.init(conf);
         client.start();
         until(() -> client.getNodeReports(NodeState.RUNNING).isEmpty() ? null : "");
         ApplicationSubmissionContext submission = client.createApplication().getApplicationSubmissionContext();
         submission.setUnmanagedAM(true);
-        submission.setAMContainerSpec(ContainerLaunchContext.newInstance(null, null, null, null, null, null));
+        submission.setAMContainerSpec(ContainerLaunchContext.newInstance(null, null, null, null, delegation, null));
         ApplicationId submitted = client.submitApplication(submission);
         until(() -> client.getApplicationAttempts(submitted).stream()
             .filter(it -> it.getYarnApplicationAttemptState() == YarnApplicationAttemptState.LAUNCHED)

@@ -6,6 +6,7 @@ import java.util.ArrayList;
 import java.util.Collections;
 import java.util.List;
 import java.util.Map;
+import org.apache.hadoop.yarn.api.records.ApplicationId;
 import org.apache.hadoop.yarn.api.records.ContainerLaunchContext;
 import org.apache.hadoop.yarn.server.nodemanager.ContainerStateTransitionListener;
 import org.apache.hadoop.yarn.server.nodemanager.Context;
@@ -68,16 +69,20 @@ public final class Listener implements ContainerStateTransitionListener {
       ContainerImpl container, ContainerState before, ContainerState after, ContainerEvent event) {}
 
   private void start(ContainerImpl container) throws IOException {
+    ApplicationId application = container.getContainerId().getApplicationAttemptId().getApplicationId();
+    // When a long job's tokens reach their end, the ResourceManager gets new ones, which only YARN's localizer sees.
+    boolean hasNewerTokens = context.getSystemCredentialsForApps().containsKey(application);
     // After a restart, whoever served a running container must go on holding its files.
     boolean served = container.isRecovering()
         ? !container.getResourceMappings().getAssignedResources(MARK).isEmpty()
-        : node.isReady();
+        : node.isReady() && !hasNewerTokens;
     ContainerLaunchContext launch = container.getLaunchContext();
-    Map<String, String> entries = served ? selection.entries(launch) : Collections.emptyMap();
+    Map<String, String> entries =
+        served ? selection.entries(launch, container.getCredentials()) : Collections.emptyMap();
     if (!entries.isEmpty()) {
       List<Serializable> mark = new ArrayList<>(Collections.singleton(MARK));
       context.getNMStateStore().storeAssignedResources(container, MARK, mark);
-      node.finishLater(container.getContainerId().getApplicationAttemptId().getApplicationId());
+      node.finishLater(application);
       Launch.wrap(launch, container, node.command(), entries.values());
       launch.getLocalResources().keySet().removeAll(entries.keySet());
       LOG.info("sidefs serves {} resources of {}", entries.size(), container.getContainerId());

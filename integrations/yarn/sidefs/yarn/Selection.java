@@ -1,5 +1,6 @@
 package sidefs.yarn;
 
+import java.net.URI;
 import java.net.URISyntaxException;
 import java.util.Arrays;
 import java.util.List;
@@ -7,6 +8,7 @@ import java.util.Map;
 import java.util.TreeMap;
 import java.util.regex.Pattern;
 import org.apache.hadoop.conf.Configuration;
+import org.apache.hadoop.security.Credentials;
 import org.apache.hadoop.yarn.api.records.ContainerLaunchContext;
 import org.apache.hadoop.yarn.api.records.LocalResource;
 import org.apache.hadoop.yarn.api.records.LocalResourceType;
@@ -24,6 +26,7 @@ final class Selection {
 
   private final List<String> sources;
   private final List<String> excluded;
+  private final boolean zonesAreExcluded;
   private final String defaultRuntime;
   private final boolean sandboxed;
 
@@ -31,20 +34,23 @@ final class Selection {
     sources =
         Arrays.asList(conf.getTrimmedStrings("sidefs.yarn.sources", "hdfs://", "webhdfs://", "swebhdfs://", "file:/"));
     excluded = Arrays.asList(conf.getTrimmedStrings("sidefs.yarn.excluded-sources"));
+    zonesAreExcluded = conf.getBoolean("sidefs.yarn.zones-are-excluded", false);
     defaultRuntime = conf.getTrimmed("yarn.nodemanager.runtime.linux.type", "");
     sandboxed = !conf.getTrimmed("yarn.nodemanager.runtime.linux.sandbox-mode", "disabled").equals("disabled");
   }
 
   /** The encoded entries, by link name. The same request always gives the same answer. */
-  Map<String, String> entries(ContainerLaunchContext launch) {
+  Map<String, String> entries(ContainerLaunchContext launch, Credentials credentials) {
     Map<String, String> entries = new TreeMap<>();
     if (!canWrap(launch)) {
       return entries;
     }
+    Tokens tokens = new Tokens(credentials, zonesAreExcluded);
     int room = MAX_TOTAL_BYTES;
     for (Map.Entry<String, LocalResource> named : new TreeMap<>(launch.getLocalResources()).entrySet()) {
       String uri = uri(named.getValue());
-      if (isServed(named.getKey(), named.getValue(), uri)) {
+      if (isServed(named.getKey(), named.getValue(), uri)
+          && tokens.canRead(URI.create(uri), named.getValue().getVisibility())) {
         String entry = Launch.entry(named.getKey(), named.getValue(), uri);
         if (entry.length() <= Math.min(MAX_ENTRY_BYTES, room)) {
           entries.put(named.getKey(), entry);

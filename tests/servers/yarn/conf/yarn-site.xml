@@ -8,8 +8,9 @@
   <property><name>sidefs.yarn.program</name><value>@ROOT@/bin/sidefs</value></property>
   <property><name>sidefs.yarn.mount</name><value>@ROOT@/mnt</value></property>
   <property><name>sidefs.yarn.excluded-sources</name><value>hdfs://mini/excluded/</value></property>
+  <property><name>sidefs.yarn.zones-are-excluded</name><value>false</value></property>
   <property><name>sidefs.yarn.check-interval</name><value>1s</value></property>
-  <!-- A file system that sidefs does not speak. -->
+  <!-- A file system that the listener leaves to YARN. -->
   <property><name>fs.viewfs.mounttable.view.link./same</name><value>hdfs://mini/same</value></property>
   <property><name>yarn.resourcemanager.hostname</name><value>localhost</value></property>
   <property><name>yarn.resourcemanager.connect.retry-interval.ms</name><value>500</value></property>
@@ -26,7 +27,20 @@
   <property><name>yarn.nodemanager.pmem-check-enabled</name><value>false</value></property>
   <property><name>yarn.nodemanager.vmem-check-enabled</name><value>false</value></property>
   <property><name>yarn.nodemanager.disk-health-checker.enable</name><value>false</value></property>
+  <!-- Even so, it would refuse a disk that is 90% full when it starts. -->
+  <property>
+    <name>yarn.nodemanager.disk-health-checker.max-disk-utilization-per-disk-percentage</name>
+    <value>100</value>
+  </property>
   <property><name>yarn.nodemanager.sleep-delay-before-sigkill.ms</name><value>5000</value></property>
   <property><name>yarn.nodemanager.aux-services</name><value>mapreduce_shuffle</value></property>
   <property><name>yarn.application.classpath</name><value>@ROOT@/conf</value></property>
+  <!-- These count only under Kerberos. -->
+  <property><name>yarn.resourcemanager.principal</name><value>yarn/localhost@SIDEFS.TEST</value></property>
+  <property><name>yarn.resourcemanager.keytab</name><value>@ROOT@/conf/yarn.keytab</value></property>
+  <property><name>yarn.resourcemanager.proxy-user-privileges.enabled</name><value>true</value></property>
+  <!-- Were it on HDFS, every submission would bring a token for it. -->
+  <property><name>yarn.nodemanager.remote-app-log-dir</name><value>file://@ROOT@/all-logs</value></property>
+  <property><name>yarn.nodemanager.principal</name><value>yarn/localhost@SIDEFS.TEST</value></property>
+  <property><name>yarn.nodemanager.keytab</name><value>@ROOT@/conf/yarn.keytab</value></property>
 </configuration>

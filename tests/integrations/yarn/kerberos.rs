@@ -1,0 +1,62 @@
+//! HDFS, its KMS and YARN, all under Kerberos. One test has all the cases, since the cluster is slow to start.
+
+use super::cluster::{Cluster, JOB_USER};
+use super::hadoop_cluster::Hadoop;
+use super::is_wanted;
+use super::master::{Application, Resource};
+use super::task::Task;
+use crate::support::Run;
+
+const HDFS: &str = "HDFS_DELEGATION_TOKEN";
+const KMS: &str = "kms-dt";
+
+#[test]
+fn sidefs_serves_what_a_containers_tokens_can_read_and_yarn_the_rest() {
+    if !is_wanted() {
+        return;
+    }
+    let cluster = &Cluster::start(Hadoop::own_secure);
+    let _inside = cluster.enter();
+    cluster.hdfs.make_zone("/zone");
+    let private = |path: &str| {
+        cluster.hdfs.write("create", path, "text");
+        cluster.hdfs.make_private(path);
+        cluster.hdfs.run(&["chown", path, JOB_USER]);
+        Resource { visibility: "PRIVATE", ..Resource::file("f", &cluster.hdfs.via("hdfs").url(path)) }
+    };
+    let (secret, encrypted) = (private("/secret"), private("/zone/f"));
+    let public = Resource::file("f", &cluster.put("/public", "text"));
+    let launch = |resource: &Resource, tokens| {
+        let mut task = Task::new(cluster, "cat f; readlink f", std::slice::from_ref(resource));
+        task.launch = task.launch.with_tokens(tokens);
+        task
+    };
+    let served_by = |application: &Application, resource: &Resource, tokens| {
+        let output = launch(resource, tokens).run(application);
+        assert!(output.starts_with("text/"), "{output}");
+        if output.contains("/mnt/files/users/mail~alice/") { "sidefs" } else { "YARN" }
+    };
+
+    let application = cluster.master.submit_with_tokens(JOB_USER, &[HDFS]);
+    assert_eq!(served_by(&application, &secret, &[HDFS]), "sidefs");
+    let address = cluster.hdfs.run(&["setting", "dfs.namenode.rpc-address.mini.nn1"]);
+    let by_address = Resource { uri: format!("hdfs://{address}/secret"), ..secret.clone() };
+    assert_eq!(served_by(&application, &by_address, &[HDFS]), "sidefs");
+    // Only the NodeManager's own ticket can read this one.
+    assert_eq!(served_by(&application, &public, &[]), "YARN");
+    // Only YARN can show a token to the KMS.
+    assert_eq!(served_by(&application, &encrypted, &[HDFS, KMS]), "YARN");
+    assert_eq!(served_by(&application, &public, &[HDFS, KMS]), "sidefs");
+    let mislabelled = launch(&Resource { visibility: "PUBLIC", ..encrypted.clone() }, &[HDFS, KMS]);
+    application.start(&mislabelled.launch).exits(125, &["/zone/f", "encryption zone", "Kerberos ticket"]);
+    assert_eq!(mislabelled.output(), "");
+
+    // The ResourceManager gets this one's tokens, as it does when a long job's own have reached their end.
+    assert_eq!(served_by(&cluster.master.submit(JOB_USER), &secret, &[HDFS]), "YARN");
+
+    cluster.master.finish_all();
+    cluster.kill_node_manager();
+    cluster.node.sh("sed -i '/zones-are-excluded/s/false/true/' conf/yarn-site.xml").ok();
+    cluster.start_node_manager();
+    assert_eq!(served_by(&cluster.master.submit_with_tokens(JOB_USER, &[HDFS]), &secret, &[HDFS, KMS]), "sidefs");
+}
