@@ -6,7 +6,7 @@ use std::process::{Child, ChildStdout, Stdio};
 
 use crate::cold::read_through;
 use crate::cold_node::ColdNode;
-use crate::hadoop_cluster::{Hadoop, class_path};
+use crate::hadoop_cluster::Hadoop;
 use crate::measure::*;
 use crate::relay::Relay;
 use crate::s3_server::S3Server;
@@ -23,11 +23,10 @@ struct HadoopPeer {
 impl HadoopPeer {
     fn start(sandbox: &Sandbox) -> Self {
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/targets/HadoopPeer.java");
-        let native = concat!(env!("CARGO_MANIFEST_DIR"), "/target/test-servers/hadoop/native");
+        // This is the Hadoop that the native library fits.
+        let hadoop = concat!(env!("CARGO_MANIFEST_DIR"), "/target/test-servers/yarn/java8");
         let java = format!(
-            "exec java -Djava.library.path='{native}' --enable-native-access=ALL-UNNAMED \
-             -cp \"$HADOOP_CONF_DIR:{}\" '{source}'",
-            class_path().unwrap().trim()
+            "exec java -Djava.library.path='{hadoop}/native' -cp \"$HADOOP_CONF_DIR:{hadoop}/jars/*\" '{source}'"
         );
         let mut jvm =
             sandbox.sh(&java).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
@@ -77,7 +76,7 @@ pub fn hdfs_file(inputs: &Inputs) {
     let prefetch = format!("sidefs prefetch --files {url}");
     let [by_task, client, ours] =
         medians(rounds(), [&|| cold.time(&read_through(&url)), &copy, &|| cold.time(&prefetch)]);
-    print_peer("Cold 1 GiB from HDFS: Hadoop's client in a warm JVM, with its native library", client);
+    print_peer("Cold 1 GiB from HDFS: Hadoop 3.4's client in a warm JVM, with its native library", client);
     print_ratio("sidefs, into the cache", ours, client, Target::Faster(1.5));
     print_ratio("sidefs, read through by a task", by_task, client, Target::Faster(1.5));
 }
@@ -93,7 +92,7 @@ pub fn hdfs_environment(inputs: &Inputs) {
     };
     let shipped = format!("sidefs run --archives {url}#venv -- {JOB}");
     let [download, ours] = medians(rounds().div_ceil(2), [&localize, &|| cold.time(&shipped)]);
-    print_peer("Cold ENV from HDFS to JOB done: `FSDownload`, with its native library", download);
+    print_peer("Cold ENV from HDFS to JOB done: Hadoop 3.4's `FSDownload`, with its native library", download);
     print_ratio("sidefs", ours, download, Target::Faster(2.5));
 }
 

@@ -22,8 +22,9 @@ pub fn first_line(inputs: &Inputs) {
     let cluster = Cluster::start(hadoop_cluster::Hadoop::for_benchmark);
     let _inside = cluster.enter();
     // Without its native library Hadoop starts `chmod` for each file, and that is all that a timing would show.
-    let log = std::fs::read_to_string(cluster.node_manager_path("nodemanager.log")).unwrap();
-    assert!(!log.contains("Unable to load native-hadoop"), "the NodeManager has no native library");
+    // Hadoop logs these words once it has set that library up.
+    cluster.kill_node_manager();
+    cluster.wait_for_log("Initialized cache for IDs", || cluster.start_node_manager_on_java_8());
     let environment = [Resource::archive("venv", &cluster.upload(&inputs.directory.join("env.tgz"), "/env.tgz"))];
     let (application, stamp) = (cluster.master.submit(JOB_USER), cluster.node_manager_path("first-line"));
     let python = format!("venv/bin/python -c 'import time; print(time.time())' > {}", stamp.display());
@@ -53,7 +54,7 @@ pub fn first_line(inputs: &Inputs) {
     let [warm_yarn, warm_ours] = medians(3 * rounds(), [&|| warm(&theirs), &|| warm(&ours)]);
 
     print_peer(
-        "Cold ENV, from a container's start request to Python's first line: YARN, with its native library",
+        "Cold ENV, from a container's start request to Python's first line: YARN 3.4, with its native library",
         cold_yarn,
     );
     print_ratio("sidefs", cold_ours, cold_yarn, Target::Faster(2.5));

@@ -22,8 +22,9 @@ pub const JOB_USER: &str = "alice";
 const SERVERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/test-servers");
 const SETTINGS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/servers/yarn/conf");
 pub const QUICK_JVM: &str = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData";
-const JAVA: &str = "java --add-opens=java.base/java.lang=ALL-UNNAMED --enable-native-access=ALL-UNNAMED";
-const JAVA_8: &str = "CLASSPATH=$HADOOP_CONF_DIR:$LIB/java8/jars/*; $LIB/java8/jdk/bin/java -showversion";
+const JAVA: &str = "java --add-opens=java.base/java.lang=ALL-UNNAMED";
+const JAVA_8: &str = "CLASSPATH=$HADOOP_CONF_DIR:$LIB/java8/jars/*
+    $LIB/java8/jdk/bin/java -showversion -Djava.library.path=$LIB/java8/native";
 /// Java does not read the variable itself.
 const KERBEROS: &str = "${KRB5_CONFIG:+-Djava.security.krb5.conf=$KRB5_CONFIG}";
 /// JVMs start slowly on a busy machine.
@@ -49,7 +50,7 @@ impl Daemon {
 
     fn script(java: &str, class: &str, log: &str) -> String {
         format!(
-            "{java} {QUICK_JVM} {KERBEROS} -Xmx512m -Djava.io.tmpdir=$PWD -Djava.library.path=$LIB/native \
+            "{java} {QUICK_JVM} {KERBEROS} -Xmx512m -Djava.io.tmpdir=$PWD \
              -cp \"$CLASSPATH:$LIB/sidefs-yarn.jar\" org.apache.hadoop.yarn.server.{class} >> {log} 2>&1 < /dev/null &
              read -r || kill -KILL $!; wait 2> /dev/null"
         )
@@ -103,7 +104,6 @@ impl Cluster {
         node.sh(&format!(
             "share() {{ cp -al \"$@\" 2> /dev/null || cp -a --remove-destination \"$@\"; }}
              share '{SERVERS}/yarn' lib; mkdir lib/hadoop; share '{SERVERS}'/hadoop/jars/* lib/hadoop
-             share '{SERVERS}/hadoop/native' lib
              rm lib/hadoop/*-tests.jar; cp -R '{SETTINGS}' conf; cp \"$HADOOP_CONF_DIR/core-site.xml\" conf
              sed -i \"s|@ROOT@|$PWD|g\" conf/*; chmod -R a+rX conf"
         ))
@@ -144,7 +144,7 @@ impl Cluster {
         self.start_node_manager_with(JAVA);
     }
 
-    /// It is of an older Hadoop, since the usual one needs Java 17.
+    /// It is of an older Hadoop, since the usual one needs Java 17. Only this one has Hadoop's native library.
     pub fn start_node_manager_on_java_8(&self) {
         self.start_node_manager_with(JAVA_8);
     }
