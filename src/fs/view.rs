@@ -178,7 +178,7 @@ impl View {
     /// Returns up to `count` children of a directory from `offset` on, after `.` and `..`, which end at 1 and 2.
     pub async fn list(&self, inode: INodeNo, offset: u64, count: usize) -> Result<Vec<Listed>, Denial> {
         let (own, first) = (self.attr(inode).await?.attr, offset.saturating_sub(2));
-        let (parent, children) = match Inode::of(inode) {
+        let (parent, mut children) = match Inode::of(inode) {
             Inode::Namespace => self.list_namespace(inode, first, count)?,
             Inode::IdDirectory { serial } => {
                 let resource = self.resource(serial)?;
@@ -190,7 +190,8 @@ impl View {
         };
         let dot = |name, next, ino| Listed { next, ..Listed::at(0, name, FileAttr { ino, ..own }.into()) };
         let dots = [dot(".", 1, inode), dot("..", 2, parent)];
-        Ok(dots.into_iter().skip(offset.min(2) as usize).chain(children).collect())
+        children.splice(..0, dots.into_iter().skip(offset.min(2) as usize));
+        Ok(children)
     }
 
     /// Returns the directory's parent and its children. A child's position is a number that it keeps for good, so a
@@ -224,12 +225,15 @@ impl View {
         let (serial, root) = (resource.record.serial, self.root_attr(resource));
         let name_lifetime = resource.name_lifetime(node);
         let read = move |resource: &Resource, tree: &Tree| {
-            let list = |(position, child): (u64, Result<Child, Fault>)| {
+            let children = tree.children(node, first as usize).take(count);
+            // Entries are large, so the list is never moved. It has room for `.` and `..` too.
+            let mut listing = Vec::with_capacity(children.size_hint().0 + 2);
+            for (position, child) in (first..).zip(children) {
                 let Child { name, index, node } = child?;
-                Ok(Listed::at(position, name, Found { name_lifetime, ..member(resource, tree, root, index, &node)? }))
-            };
-            let children = (first..).zip(tree.children(node, first as usize).take(count)).map(list);
-            Ok((tree.node(node)?, children.collect::<Result<Vec<Listed>, Fault>>()?, tree.node_count()))
+                let found = Found { name_lifetime, ..member(resource, tree, root, index, &node)? };
+                listing.push(Listed::at(position, name, found));
+            }
+            Ok((tree.node(node)?, listing, tree.node_count()))
         };
         let (directory, mut children, members) = query(resource, node, read).await?;
         let Body::Directory { parent, children: all } = directory.body else { return Err(Errno::ENOTDIR.into()) };
