@@ -54,6 +54,8 @@ struct Case {
     link: Option<Link>,
     passes: Passes,
     goal: Option<Goal>,
+    /// What the warm pass must reach, against the local disk.
+    warm_target: Option<Target>,
 }
 
 /// What sidefs's cold pass must reach. Without one, it is only shown beside the fastest peer.
@@ -66,7 +68,7 @@ struct Goal {
 }
 
 const fn case(title: &'static str, input: &'static str, ways: &'static [Way], work: &'static str) -> Case {
-    Case { title, input, work, ways, link: Some(Link::STORE), passes: Passes::Both, goal: None }
+    Case { title, input, work, ways, link: Some(Link::STORE), passes: Passes::Both, goal: None, warm_target: None }
 }
 
 impl Case {
@@ -161,15 +163,20 @@ const SMALL_SCRATCH: Case = Case {
     )
 };
 
+const WITHOUT_PASSTHROUGH: Option<Target> = Some(Target::Within(1.15));
 const ROOTLESS_ENV: Case = Case { ways: &[LOCAL_TREE, PIPE, TGZ.rootless(), ZIP.rootless()], ..ENV };
 const ROOTLESS: &[Case] = &[
-    ROOTLESS_ENV,
+    Case {
+        goal: Some(Goal { peer: PIPE, time: Target::Faster(2.2), requests_each: None }),
+        warm_target: WITHOUT_PASSTHROUGH,
+        ..ROOTLESS_ENV
+    },
     Case {
         title: "`cksum` of every member of ENV",
         work: "find data/ -type f -exec cksum {} + | sort | cksum",
         ..ROOTLESS_ENV
     },
-    Case { ways: &[LOCAL_FILES, RCLONE_COPY, FILES.rootless()], ..BIG },
+    Case { ways: &[LOCAL_FILES, RCLONE_COPY, FILES.rootless()], warm_target: WITHOUT_PASSTHROUGH, ..BIG },
 ];
 
 fn each(inputs: &Inputs, cases: &[Case]) {
