@@ -88,6 +88,12 @@ impl Identity {
         Self::new(self.uid, self.gid, self.groups.clone(), zone.into_iter().collect())
     }
 
+    pub fn without_proxies(&self) -> Self {
+        let mut direct = self.clone();
+        direct.environment.retain(|name, _| !(VARIABLES.contains(&&**name) && name.to_lowercase().ends_with("_proxy")));
+        direct
+    }
+
     /// Whether both go straight to the host of a web URL with this scheme, and trust the same certificates there.
     pub fn connects_directly_like(&self, other: &Self, scheme: &str) -> bool {
         let proxies = [format!("{scheme}_proxy"), "all_proxy".to_owned()];

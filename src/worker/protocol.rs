@@ -144,6 +144,24 @@ pub enum Job {
     },
 }
 
+impl Job {
+    /// The source that it contacts, if any. The parts of a fetch all lie at one.
+    pub fn source(&self) -> Option<&Url> {
+        match self {
+            Self::Probe { url, .. }
+            | Self::Reach { url }
+            | Self::Children { url }
+            | Self::Confirm { url, .. }
+            | Self::Locate { url }
+            | Self::Checksum { url, .. }
+            | Self::Download { url, .. }
+            | Self::IndexHeader { url, .. } => Some(url),
+            Self::Fetch { parts, .. } => parts.first().map(|part| &part.url),
+            _ => None,
+        }
+    }
+}
+
 /// Sorted ranges of one source file, which lies at `base` in the raw file.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Part {

@@ -58,6 +58,10 @@ impl Profile {
             _ if is_nested => Role::Nested,
             _ => Role::Source,
         };
+        // The HDFS library would send a KMS's keys and tokens through a proxy, which Hadoop's own client does not.
+        if job.source().is_some_and(|url| url.scheme() == "hdfs") {
+            return Self::new(role, &identity.without_proxies().into());
+        }
         Self::new(role, identity)
     }
 

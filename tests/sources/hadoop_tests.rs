@@ -232,6 +232,23 @@ fn webhdfs_ignores_the_proxy_variables() {
 }
 
 #[test]
+fn no_proxy_sees_the_keys_of_an_encryption_zone() {
+    let Some(hadoop) = Hadoop::shared() else { return };
+    let (node, proxy) = (hadoop.node(""), Origin::start());
+    hadoop.make_zone("/proxied-zone");
+    hadoop.write("create", "/proxied-zone/f", "direct");
+    let run = |arguments: &str| {
+        let mut run = node.sh(&format!("sidefs run {arguments}"));
+        run.envs(["http_proxy", "all_proxy"].map(|name| (name, proxy.url(""))))
+            .envs([("no_proxy", ""), ("NO_PROXY", "")]);
+        run
+    };
+    assert_eq!(run("--files hdfs://mini/proxied-zone/f -- cat f").ok(), "direct");
+    run("--output hdfs://mini/proxied-zone/out -- true").exits(125).says(&["encryption zone", "`http_proxy`"]);
+    assert_eq!(proxy.requests(), 0);
+}
+
+#[test]
 fn a_snapshot_keeps_its_version() {
     on_both("snapshot", |via, node, root| {
         via.put(&format!("{root}/f"), "old");

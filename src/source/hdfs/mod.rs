@@ -31,6 +31,7 @@ const TIMEOUTS_MS: [(&str, &str); 3] = [
     ("ipc.client.rpc-timeout.ms", "15000"),
     ("dfs.client.socket-timeout", "10000"),
 ];
+const PLAIN_PROXY_VARIABLES: [&str; 4] = ["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"];
 
 pub type Clusters = hadoop::Clusters<Hdfs>;
 
@@ -69,6 +70,17 @@ impl Hdfs {
 
     fn check_anonymous(&self) -> Result<()> {
         if self.would_log_in { Err(Cause::Refused.fault("the cluster asks for credentials")) } else { Ok(()) }
+    }
+
+    /// Fails if the key for `path` would go through a proxy in clear. Workers have no proxy, so only a command can.
+    async fn check_no_proxy_sees_key(&self, path: &str) -> Result<()> {
+        let is_set = |name: &&str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+        match PLAIN_PROXY_VARIABLES.into_iter().find(is_set) {
+            Some(name) if self.status(path).await?.encrypted => Err(Cause::Refused
+                .fault(format!("`{}` is in an encryption zone, and `{name}` would see its keys", printable(path)))
+                .hint(format!("Use a `webhdfs:` URI, or unset `{name}` for this command"))),
+            _ => Ok(()),
+        }
     }
 
     async fn client(&self) -> Result<Arc<Client>> {
@@ -134,6 +146,7 @@ impl FileSystem for Hdfs {
     }
 
     async fn check_decryptable(&self, path: &str) -> Result<()> {
+        self.check_no_proxy_sees_key(path).await?;
         // Opening a file gets its key. Any other fault is for a read to report.
         match Unanswered::guard(&self.client, self.client().await?.read(path)).await {
             // The name node has just answered, so it is the KMS that has found no ticket.
@@ -151,6 +164,7 @@ impl FileSystem for Hdfs {
     }
 
     async fn open(&self, path: &str) -> Result<FileReader> {
+        self.check_no_proxy_sees_key(path).await?;
         self.answer(self.client().await?.read(path)).await
     }
 
@@ -167,6 +181,8 @@ impl FileSystem for Hdfs {
     }
 
     async fn create(&self, path: &str, mode: u32, mut content: Chunks) -> Result<()> {
+        let directory = path.rsplit_once('/').map(|(directory, _)| directory).filter(|it| !it.is_empty());
+        self.check_no_proxy_sees_key(directory.unwrap_or("/")).await?;
         let options = WriteOptions::default().permission(mode).overwrite(true).create_parent(false);
         let client = self.client().await?;
         let mut writer = client.create(path, options).await.map_err(fault)?;
