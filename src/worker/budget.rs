@@ -12,9 +12,12 @@
 //! One job at a time may outgrow its pool. The default budget grows for it, so that no sound archive needs a setting.
 //! Within a budget that the config sets, it borrows from the pool for transfers, and beyond that it is refused.
 
+use std::time::Duration;
+
 use strum::{EnumIter, IntoEnumIterator};
 
 use super::Job;
+use super::turn::preempted;
 use crate::archive::zip::{self, method};
 use crate::archive::{Coding, Span};
 use crate::config::Config;
@@ -48,10 +51,13 @@ const DECODER_BYTES: u64 = 4 * MIB;
 pub const DOWNLOAD_STEP: u64 = 2 * MIB;
 /// Each pool keeps one part in so many for users who hold nothing.
 const RESERVE_PARTS: u64 = 8;
-/// A share is lent in so many steps. Each fits in the lender's reserve, so it needs no transfer to be preempted.
+/// A share is lent in so many steps.
 const LOAN_STEPS: u64 = 16;
-/// Loans are made to this id, which no user has, so that the borrower's own fetches still have a share.
+/// Each step goes to an id of its own just below this one, which no user has. So it waits only for room in the pool, and
+/// the borrower's own fetches still have a share.
 const BORROWER: u32 = u32::MAX;
+/// This is longer than it takes to preempt a transfer. A job that has waited so long gives its loan back.
+const LOAN_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumIter)]
 pub(super) enum Purpose {
@@ -169,7 +175,8 @@ impl Budget {
             if growth.loans.len() as u64 > LOAN_STEPS {
                 return Err(too_large(limit));
             }
-            growth.loans.push(lender.acquire(Claim::blocking(BORROWER, step)).await);
+            let lent = lender.acquire(Claim::blocking(BORROWER - growth.loans.len() as u32, step));
+            growth.loans.push(tokio::time::timeout(LOAN_PATIENCE, lent).await.map_err(|_| preempted())?);
             growth.unused = step;
         }
         let granted = bytes.min(growth.unused);
@@ -249,6 +256,7 @@ mod tests {
     #[tokio::test]
     async fn of_the_jobs_that_outgrow_the_pool_one_borrows_at_a_time_and_none_passes_the_budget() {
         let budget = Budget::new(&Config { memory_budget: Some(bytesize::ByteSize::gib(1)), ..Config::default() });
+        let _slow_download = budget.pool(Purpose::Transfers).acquire(Claim::blocking(3, TRANSFER_BYTES)).await;
         // What the job is given, and its refusal unless it is left waiting.
         let grow_fully = |growth: &mut Growth, user| {
             let mut total = 0;
@@ -266,6 +274,17 @@ mod tests {
         assert!(budget.pool(Purpose::Transfers).try_acquire(Claim::blocking(1, TRANSFER_BYTES)).is_some());
         drop(first);
         assert!(grow_fully(&mut others, 2).1.is_some());
+    }
+
+    #[tokio::test]
+    async fn a_job_gives_way_if_downloads_keep_what_it_would_borrow() {
+        let budget = Budget::new(&Config { memory_budget: Some(bytesize::ByteSize::gib(1)), ..Config::default() });
+        let _downloads = budget.pool(Purpose::Transfers).acquire(Claim::blocking(3, u64::MAX)).await;
+        let (mut growth, mut result) = (Growth::default(), Ok(0));
+        while result.is_ok() {
+            result = budget.grow(&mut growth, 1, 16 * MIB).await;
+        }
+        assert_eq!(result, Err(preempted()));
     }
 
     #[tokio::test]
