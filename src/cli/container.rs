@@ -12,6 +12,8 @@ use crate::container::environment::{self, Environment};
 use crate::container::{ContainerView, Ending, Job, Leftovers};
 use crate::control::{self, Answer, Client, Request};
 use crate::error::{Cause, During, Result};
+use crate::fs::Area;
+use crate::fs::scratch::Refusal;
 use crate::tree::Follow;
 use crate::{text, users};
 
@@ -113,7 +115,7 @@ pub fn remove(client: &Client, id: &str, leftovers: &arguments::Leftovers) -> Re
         output.check_outside(&container.workdir).during(|| output.cannot_move())?;
         output::check(client, &container, output)?;
     }
-    let answer = end(client, id, Some(&container.token), leftovers.policy())?;
+    let answer = end_for_delivery(client, id, Some(&container.token), leftovers.policy())?;
     links::remove(&container);
     match answer.zip(output) {
         Some((answer, output)) => output::deliver_to(client, &answer.value, answer.descriptor, &output),
@@ -127,6 +129,23 @@ pub fn end(client: &Client, id: &str, token: Option<&str>, leftovers: Leftovers)
         Err(fault) if fault.cause == Cause::Missing => Ok(None),
         answer => answer.map(Some),
     }
+}
+
+/// As [`end`], for a container whose verdict nobody has asked for. A loss on a hung disk is in no record, so the working
+/// directory is asked too.
+pub fn end_for_delivery(
+    client: &Client,
+    id: &str,
+    token: Option<&str>,
+    leftovers: Leftovers,
+) -> Result<Option<Answer<Ending>>> {
+    let workdir = client.directory.join(Area::Containers.to_string()).join(id);
+    let refusal = (leftovers == Leftovers::Keep).then(|| Refusal::latest_in(&workdir)).flatten();
+    let mut answer = end(client, id, token, leftovers)?;
+    if let Some((answer, refusal)) = answer.as_mut().zip(refusal.filter(|refusal| refusal.lost)) {
+        answer.value.loss.get_or_insert(refusal.fault);
+    }
+    Ok(answer)
 }
 
 pub fn environment_of(container: &ContainerView) -> Vec<(String, OsString)> {

@@ -215,7 +215,8 @@ fn export_variables(client: &Client, container: &ContainerView, max_line_bytes: 
 fn release(client: &Client, apps: &[String], node: &Path, job_directory: Option<&Path>) -> Result<()> {
     let mut containers = own_containers(client)?;
     containers.retain(|container| apps.contains(&container.app));
-    let endings: Vec<_> = containers.iter().map(|it| container::end(client, &it.id, None, Leftovers::Keep)).collect();
+    let endings: Vec<_> =
+        containers.iter().map(|it| container::end_for_delivery(client, &it.id, None, Leftovers::Keep)).collect();
     // Root must name itself, or it could finish another user's. A user who has no name here cannot be named.
     let user = users::find(&rustix::process::geteuid().to_string()).ok().map(|account| account.name);
     let finish = |app: &String| client.ask(&Request::FinishApp { app: app.clone(), user: user.clone() });

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 
 use jiff::Timestamp;
 
-use super::failures::Failures;
+use super::failures::{Failure, Failures};
 use super::record::Record;
 use super::workdir::{self, Draft};
 use super::{Bound, Container, ContainerState, Containers, Ending, Leftovers, LinkInto, Process};
@@ -30,8 +30,12 @@ impl Containers {
         let old_directory = old.link_into.as_ref().map(|old| &old.directory);
         // A scheduler's container starts afresh for its next task. One whose task still runs keeps its verdict.
         let is_running = old.processes().any(Process::exists);
+        let mut failures = old.failures.clone();
+        if let Some(fault) = old.loss.clone() {
+            failures.add(Failure { attempt: None, resource: None, fault, tasks: Vec::new() });
+        }
         let record = Record {
-            failures: if is_running { old.failures.clone() } else { Failures::default() },
+            failures: if is_running { failures } else { Failures::default() },
             unchecked: if is_running { old.unchecked.clone() } else { Default::default() },
             loss: None,
             // The directory stays the creator's choice, since the creator works in it with their own rights.

@@ -238,7 +238,7 @@ assert until_refused(errno.EIO, lambda n: os.rename('a/f', 'b/f')) == 0
 pause('refused'); hung.join()
 eventually(lambda: os.path.exists('a/f')); print('recovered')"
     );
-    let mut task = node.sh_as(ALICE, &python(&node, &program));
+    let mut task = node.sh_as(ALICE, &python(&node, &program).replace("--discard", "--keep --id hers"));
     let task = std::thread::spawn(move || task.run());
     let at_pause = |name: &str, meanwhile: &dyn Fn()| {
         let sign = node.path("home-daemon").join(name);
@@ -255,6 +255,7 @@ eventually(lambda: os.path.exists('a/f')); print('recovered')"
     });
     let outcome = task.join().unwrap().says(&["disk hung"]);
     assert_eq!((outcome.code, &*outcome.stdout), (125, "recovered\n"), "{outcome:#?}");
+    node.sh_as(ALICE, "sidefs container remove hers --output $HOME/out").fails(&["is not whole", "disk hung"]);
     eventually("what was opened too late is closed", || supervisor_has(&node, "fd") <= before);
 }
 
@@ -511,6 +512,9 @@ fn a_mapped_page_that_is_refused_fails_the_run() {
 file = os.open('big', os.O_CREAT | os.O_RDWR); os.ftruncate(file, 40 << 20)
 with mmap.mmap(file, 0) as pages: pages[:] = b'x' * len(pages)";
     node.sh_as(ALICE, &python(&node, mapped)).exits(125).says(&["mapped file was lost", "no space left"]);
+    let rebinding = format!("{mapped}\nos.close(file); os.system('sidefs container rebind c --discard')");
+    let run = python(&node, &rebinding).replace("--discard", "--discard --id c");
+    node.sh_as(ALICE, &run).exits(125).says(&["mapped file was lost"]);
 }
 
 #[test]
