@@ -131,8 +131,8 @@ pub fn end(client: &Client, id: &str, token: Option<&str>, leftovers: Leftovers)
     }
 }
 
-/// As [`end`], for a container whose verdict nobody has asked for. A loss on a hung disk is in no record, so the working
-/// directory is asked too.
+/// As [`end`], for a container whose verdict nobody has asked for. A hung disk may have kept a loss out of its record, so
+/// the working directory is asked too.
 pub fn end_for_delivery(
     client: &Client,
     id: &str,

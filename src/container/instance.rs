@@ -106,7 +106,10 @@ impl Container {
         let mut state = self.state.lock();
         if state.record.loss.is_none() && !state.removed {
             state.record.loss = Some(fault);
-            state.record.save_verdict(&self.disk);
+            // Nothing may wait for a hung disk with this lock. The container's end saves the record too.
+            if !self.disk.is_stalled() {
+                state.record.save_verdict(&self.disk);
+            }
         }
     }
 

@@ -17,7 +17,7 @@ use crate::prefetch::{Prefetcher, Scorecard, Stage};
 use crate::scheduler::{Priority, Reader};
 use crate::store::{Level, SparseFile, replaced};
 use crate::transfer::{Measurement, RemoteFile, Reservation};
-use crate::worker::{Call, Job, Outcome, Piece, Slot, Work};
+use crate::worker::{Call, Job, Outcome, Piece, Slot, Turn, Work};
 
 /// A span with its number in the member table.
 #[derive(Clone)]
@@ -124,8 +124,10 @@ impl Spans {
             if let Some(task) = others {
                 let _ = task.await;
             } else if let Some(task) = self.start(tree, vec![numbered.clone()], Reader::Task, None) {
-                task.await?;
-                break;
+                match task.await {
+                    Err(fault) if Turn::default().was_ended_by(&fault) => {}
+                    result => return result.and_then(|()| self.check(numbered.number)),
+                }
             }
             self.check(numbered.number)?;
         }

@@ -167,7 +167,7 @@ pub enum Request {
         id: String,
         fault: Fault,
     },
-    /// From the supervisor, when it has dropped such pages.
+    /// From the supervisor, when it has dropped such pages, or has abandoned calls on a hung disk.
     NoteLoss {
         id: String,
         fault: Fault,

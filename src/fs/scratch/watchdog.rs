@@ -62,6 +62,10 @@ fn free_rename_lock(scratch: &Scratch) -> io::Result<()> {
             // The kernel does not say which call the rename waits for, so any of these may be the one.
             for workdir in waiting_for(scratch, LOCK_TIMEOUT).iter().filter(|it| it.quota.volume.is_stalled()) {
                 workdir.note(Refusal::of_hung_disk());
+                // The server may be waiting for the same disk.
+                let (server, name) = (scratch.server.clone(), workdir.name.clone());
+                let _ =
+                    std::thread::Builder::new().spawn(move || server.note_loss(&name, Refusal::of_hung_disk().fault));
                 workdir.calls.abandon_all();
             }
         }
