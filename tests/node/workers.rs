@@ -267,14 +267,13 @@ fn a_made_up_member_table_fails_only_the_liars_reads() {
 fn floods_of_questions_cost_the_server_no_memory() {
     let Some(scene) = Scene::new("") else { return };
     let everything = json!({"start": 0, "end": u64::MAX});
-    for (question, ending) in [
-        (json!({"Need": everything}), "gave up"),
-        (json!({"Expect": everything}), "gave up"),
-        (json!({"NeedFrom": u64::MAX}), "gave up"),
-        // A job that asks for too much is given to a new worker, which tells the truth.
-        (json!({"Memory": u64::MAX}), "not an archive"),
+    for question in [
+        json!({"Need": everything}),
+        json!({"Expect": everything}),
+        json!({"NeedFrom": u64::MAX}),
+        json!({"Memory": u64::MAX}),
     ] {
-        scene.refuses("sidefs run --archives f -- ls f/", ending, "Unpack", move |job| {
+        scene.refuses("sidefs run --archives f -- ls f/", "gave up", "Unpack", move |job| {
             job.flood(json!({"Ask": question}), 20);
             job.fail("gave up");
         });
