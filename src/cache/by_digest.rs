@@ -33,7 +33,7 @@ impl Cache {
             return Ok(None);
         };
         let key = text::fingerprint(&(&original.resource.record.key, &name))?;
-        let _turn = self.turns.take(&key).await;
+        let _turn = self.take_turn(&key).await;
         if let Some(hold) = named().await? {
             return Ok(Some(hold));
         }
@@ -58,7 +58,7 @@ impl Cache {
         };
         let record = Record {
             id: text::random_id::<12>()?,
-            serial: self.serials.next(),
+            serial: self.next_serial()?,
             key,
             renamed: Some(name.to_owned()),
             // It keeps the URL that lost bytes are fetched from, which is shown only to those who declared it.

@@ -26,6 +26,8 @@ struct Tables {
     hasher: RandomState,
     directories: Directories,
     idle: IdleOrder,
+    /// Resources that only other nodes hold. They are not idle, but this node is not told when that ends.
+    held_elsewhere: HashSet<u64>,
     /// Resources that are given to no new declaration.
     hidden: HashSet<u64>,
     /// Resources that have been withdrawn, and whose files are being deleted.
@@ -71,6 +73,20 @@ impl Tables {
         self.hidden.remove(&record.serial);
     }
 
+    fn push_idle(&mut self, resource: Arc<Resource>, reuse: Reuse) {
+        let reuse = if self.hidden.contains(&resource.record.serial) { Reuse::Never } else { reuse };
+        self.idle.push(resource, reuse);
+    }
+
+    /// Takes the resource out of those that this node does not hold, if it is among them.
+    fn take_unheld(&mut self, serial: u64) -> Option<Arc<Resource>> {
+        if self.held_elsewhere.remove(&serial) {
+            self.by_serial.get(&serial).cloned()
+        } else {
+            self.idle.remove(serial)
+        }
+    }
+
     /// Returns the newest first.
     fn by_alias(&self, alias: &str) -> impl Iterator<Item = &Arc<Resource>> {
         let hash = self.hasher.hash_one(alias);
@@ -88,6 +104,34 @@ impl Catalog {
         tables.insert(resource);
     }
 
+    /// Adds a resource that another node has made, unless its id or its serial is taken. Returns whether it did.
+    pub fn insert_found(&self, resource: Arc<Resource>) -> bool {
+        let (mut tables, record) = (self.0.lock(), &resource.record);
+        let is_new = !tables.by_serial.contains_key(&record.serial)
+            && !tables.leaving.contains_key(&record.serial)
+            && tables.by_alias(&record.id).next().is_none();
+        if is_new {
+            tables.held_elsewhere.insert(record.serial);
+            tables.insert(resource);
+        }
+        is_new
+    }
+
+    /// Notes whether other nodes hold a resource that this one does not. If not, it is the one that was released last.
+    pub fn set_held_elsewhere(&self, serial: u64, is_held: bool) {
+        let mut tables = self.0.lock();
+        match tables.take_unheld(serial) {
+            Some(_) if is_held => drop(tables.held_elsewhere.insert(serial)),
+            Some(resource) => tables.push_idle(resource, Reuse::Possible),
+            None => {}
+        }
+    }
+
+    pub fn held_elsewhere(&self) -> Vec<Arc<Resource>> {
+        let tables = self.0.lock();
+        tables.held_elsewhere.iter().filter_map(|serial| tables.by_serial.get(serial)).cloned().collect()
+    }
+
     pub fn insert_held(&self, resource: Arc<Resource>, holder: Holder) -> Inserted {
         let id = resource.account.add_holder(holder);
         let mut tables = self.0.lock();
@@ -99,7 +143,7 @@ impl Catalog {
     /// Returns `None` if the resource has been evicted.
     pub fn hold(&self, resource: &Resource, holder: Holder) -> Option<HolderId> {
         let mut tables = self.0.lock();
-        tables.idle.remove(resource.record.serial);
+        tables.take_unheld(resource.record.serial);
         tables.by_serial.contains_key(&resource.record.serial).then(|| resource.account.add_holder(holder))
     }
 
@@ -109,8 +153,7 @@ impl Catalog {
         resource.account.remove_holder(holder);
         let is_idle = resource.account.holders() == 0;
         if is_idle {
-            let reuse = if tables.hidden.contains(&resource.record.serial) { Reuse::Never } else { reuse };
-            tables.idle.push(resource.clone(), reuse);
+            tables.push_idle(resource.clone(), reuse);
         }
         is_idle
     }
@@ -118,7 +161,7 @@ impl Catalog {
     /// Takes the resource out unless it is held or gone. It counts as leaving until [`Self::forget`].
     pub fn withdraw(&self, serial: u64) -> Option<Arc<Resource>> {
         let mut tables = self.0.lock();
-        let resource = tables.idle.remove(serial)?;
+        let resource = tables.take_unheld(serial)?;
         tables.remove(&resource.record);
         tables.leaving.insert(serial, resource.clone());
         Some(resource)

@@ -6,8 +6,10 @@ use super::account::Account;
 use super::catalog::Inserted;
 use super::check::{Checked, key};
 use super::holders::Holder;
+use super::news::News;
 use super::resolve::Extent;
 use super::resource::listing_json;
+use super::seat::Pin;
 use super::{Cache, Disk, Hold, Record, Requester, Resource, record};
 use crate::error::{Fault, Result};
 use crate::resource::{Declaration, FetchMode, check_digest};
@@ -35,7 +37,7 @@ impl Cache {
             Some(_) => None,
         };
         // Those who ask at once must end up with one copy, also when making it takes a download.
-        let _turn = self.turns.take(&key).await;
+        let _turn = self.take_turn(&key).await;
         let is_same = |record: &Record| record.key == key && record.archive == archive;
         if let Some(hold) = self.find(&key, declaration, requester, Extent::Any, is_same).await? {
             return Ok(Some(hold));
@@ -48,7 +50,7 @@ impl Cache {
             location,
             trusted: self.trusted(&declaration.uri.url).is_some(),
             id: text::random_id::<12>()?,
-            serial: self.serials.next(),
+            serial: self.next_serial()?,
             key,
             namespace,
             uid: requester.access.identity.uid,
@@ -72,15 +74,12 @@ impl Cache {
         }
         let listing = probe.listing.map(Arc::new);
         let (cache, stored) = (self.clone(), Arc::new(record.clone()));
-        let is_unfinished = download_slot.is_some() || listing.is_some();
+        let is_unfinished = download_slot.is_some() || listing.is_some() || record.size == 0;
         let store = move |disk: &Arc<Disk>| {
             let draft = Draft::start(&cache, disk, &stored, stored.uid)?;
-            stored.write(disk)?;
-            if is_unfinished {
-                // The record has only shown that the disk works. It must not outlive a crash without its true size
-                // or its listing.
-                record::remove_files(disk, &stored.id);
-            }
+            // No other server may find a record without its true size, its listing or its check. A torn one still
+            // shows that the disk works.
+            if is_unfinished { record::write_torn(disk, &stored.id) } else { stored.write(disk) }?;
             Ok(draft)
         };
         let draft = self.disks.on_threads_of_some(record.total_size(), store).await?;
@@ -104,15 +103,15 @@ impl Cache {
         if let Some(items) = &listing {
             store_listing(&account, items.clone()).await?;
         }
-        if is_unfinished {
-            let (stored, disk) = (record.clone(), account.disk());
-            account.disk().threads.write(move || stored.write(&disk)).await?;
-        }
         // What has no bytes is never fetched, so this is its only check.
         if let Some(expected) = record.sha256.as_ref().filter(|_| record.size == 0) {
             let empty = text::sha256(std::io::empty())?;
             let of_directory = listing.map(|items| directory_digest(&items, |_| Ok(empty.clone()))).transpose()?;
             check_digest(expected, &of_directory.unwrap_or(empty))?;
+        }
+        if is_unfinished {
+            let (stored, disk) = (record.clone(), account.disk());
+            account.disk().threads.write(move || stored.write(&disk)).await?;
         }
         Ok(Some(draft.publish(self, Resource::new(record, account), &requester.access, declaration.fetch)))
     }
@@ -127,8 +126,8 @@ impl Cache {
         turn: Turn,
     ) -> Result<u64> {
         let disk = account.disk();
-        let (path, epoch) = (disk.resource_file(&record.id, "raw"), disk.epoch);
-        let raw = disk.threads.write(move || SparseFile::load(path, epoch)).await?;
+        let id = record.id.clone();
+        let raw = disk.threads.clone().write(move || disk.load_content(&id, "raw")).await?;
         let (file, generation) = raw.on_disk(SparseFile::open_empty).await?;
         let job = Job::Download { url: record.url.clone(), version: record.version.clone() };
         let connection = self.fetcher.connection(&record.url).await;
@@ -168,13 +167,15 @@ async fn store_listing(account: &Arc<Account>, items: Arc<Vec<Listed>>) -> Resul
 pub(super) struct Draft {
     pub account: Arc<Account>,
     uid: u32,
-    published: bool,
+    /// Taken by the first hold.
+    pin: Option<Pin>,
 }
 
 impl Draft {
     /// This waits for the disk.
     pub fn start(cache: &Arc<Cache>, disk: &Arc<Disk>, record: &Record, uid: u32) -> Result<Self> {
-        let draft = Self { account: Account::new(cache, disk.clone(), record, 0), uid, published: false };
+        let pin = Pin::new(disk, &record.id).ok_or_else(|| Fault::other("a new resource cannot be locked"))?;
+        let draft = Self { account: Account::new(cache, disk.clone(), record, 0), uid, pin: Some(pin) };
         draft.account.quota.charge(uid);
         cache.serials.lease(record.serial, disk, &cache.disks)?;
         cache.find_inodes(disk, uid).map(|()| draft)
@@ -182,7 +183,8 @@ impl Draft {
 
     /// Adds the resource to the cache, with its first holder.
     pub fn publish(mut self, cache: &Arc<Cache>, resource: Resource, access: &Access, fetch: FetchMode) -> Hold {
-        self.published = true;
+        let pin = self.pin.take().unwrap_or_default();
+        self.account.disk().announce(News::Changed, &resource.record.id);
         let resource = Arc::new(resource);
         let Inserted { id, is_new_namespace } = cache.catalog.insert_held(resource.clone(), Holder::new(access, fetch));
         // Only the listings of `archives/` are cached, and a plain file shows in them only through a new namespace.
@@ -191,7 +193,7 @@ impl Draft {
         {
             observer.added(&resource);
         }
-        Hold { cache: cache.clone(), resource, private_because: None, id }
+        Hold { cache: cache.clone(), resource, private_because: None, id, pin }
     }
 }
 
@@ -199,7 +201,7 @@ impl Drop for Draft {
     fn drop(&mut self) {
         let quota = self.account.quota.clone();
         quota.discharge(self.uid);
-        if !self.published {
+        if self.pin.is_some() {
             quota.disk().in_background(move |_| quota.close());
         }
     }

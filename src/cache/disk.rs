@@ -12,15 +12,16 @@ use rustix::fs::StatVfs;
 
 use super::background::Background;
 use super::health::Trials;
+use super::seat::{self, Seat};
 use super::serials::Lease;
 use crate::config::Config;
 use crate::error::{Cause, During, Fault, Result};
-use crate::store::{DiskThreads, Epoch};
+use crate::store::range_lock::open_to_lock;
+use crate::store::{DiskThreads, Epoch, Peers, SparseFile};
 use crate::text;
 
 /// The version of everything under a cache directory.
-const FORMAT: &str = "v1";
-const AREAS: [&str; 3] = ["resources", "containers", "scratch"];
+pub(super) const FORMAT: &str = "v1";
 const DEFAULT_FLOOR: u64 = 1 << 30;
 const INODE_FLOOR: u64 = 16384;
 
@@ -68,6 +69,11 @@ pub struct Disk {
     pub(super) number: u64,
     pub directory: PathBuf,
     root: PathBuf,
+    /// Where this node keeps what it does not share: its containers, their history and its log.
+    home: PathBuf,
+    /// These two are absent if this node has the directory to itself.
+    pub(super) seat: Option<Arc<Seat>>,
+    pub(super) peers: Option<Arc<Peers>>,
     pub(super) epoch: Epoch,
     device: u64,
     pub floor: u64,
@@ -82,32 +88,30 @@ pub struct Disk {
 }
 
 impl Disk {
-    /// Makes the layout and takes the lock, or returns `None` if another node has it.
+    /// Makes the layout and takes the directory for one node alone, or returns `None` if another node uses it.
     pub fn lock(directory: &Path) -> Result<Option<File>> {
-        let attempt = || -> Result<Option<File>> {
-            let (root, mut builder) = (directory.join(FORMAT), DirBuilder::new());
-            builder.recursive(true).mode(0o700).create(&root)?;
-            let metadata = std::fs::symlink_metadata(&root)?;
-            if !metadata.is_dir() || metadata.uid() != rustix::process::geteuid().as_raw() {
-                return Err(Fault::other(format!("`{}` belongs to another user", root.display())));
-            }
-            rustix::fs::chmod(&root, rustix::fs::Mode::RWXU)?;
-            AREAS.iter().try_for_each(|area| builder.create(root.join(area)))?;
-            // Opened for writing, which NFS needs for an exclusive lock.
-            let lock = File::options().append(true).create(true).open(root.join("lock"))?;
-            match lock.try_lock() {
-                // The time tells one holder of the lock from the next; see `epoch_of`.
-                Ok(()) => Ok(lock.set_modified(SystemTime::now()).map(|()| Some(lock))?),
-                Err(TryLockError::WouldBlock) => Ok(None),
-                Err(TryLockError::Error(error)) => Err(error.into()),
-            }
-        };
-        attempt().during(|| format!("Cannot use the cache directory `{}`", directory.display()))
+        // The time tells one holder of the lock from the next; see `epoch_of`.
+        let lock = lock_with(directory, File::try_lock)?;
+        lock.iter().try_for_each(|lock| lock.set_modified(SystemTime::now())).during(|| cannot_use(directory))?;
+        Ok(lock)
     }
 
+    /// As [`Self::lock`], for a node that shares the directory with others, each of which has a [`Seat`].
+    pub(super) fn lock_shared(directory: &Path) -> Result<Option<File>> {
+        lock_with(directory, File::try_lock_shared)
+    }
+
+    /// For a node that has the directory to itself.
     pub fn open(directory: &Path, config: &Config) -> Result<Self> {
+        Self::open_with(directory, config, None)
+    }
+
+    pub fn open_with(directory: &Path, config: &Config, seat: Option<Seat>) -> Result<Self> {
         let root = directory.join(FORMAT);
-        let epoch = epoch_of(&root, crate::kernel::mount_instance(&root)?)?;
+        let epoch = seat.as_ref().map_or_else(|| current_epoch(&root), Seat::epoch)?;
+        let home = seat::home_of(&root, seat.as_ref().map_or(0, |seat| seat.number));
+        let threads = DiskThreads::of(epoch, &root);
+        let peers = Peers { locks: root.join("turns"), own: home.clone(), threads: threads.clone() };
         let space = rustix::fs::statvfs(&root)?;
         let floor = config.min_free.map_or(DEFAULT_FLOOR.min(space.f_blocks * space.f_frsize / 20), |floor| floor.0);
         let device = root.metadata()?.dev();
@@ -115,7 +119,10 @@ impl Disk {
         let disk = Self {
             number: NUMBERS.fetch_add(1, Ordering::Relaxed),
             lease: Lease::new(root.join("serials")),
-            threads: DiskThreads::of(epoch, &root),
+            threads,
+            peers: seat.is_some().then(|| peers.into()),
+            seat: seat.map(Arc::new),
+            home,
             background: Arc::default(),
             last_room: Mutex::default(),
             directory: directory.to_owned(),
@@ -139,20 +146,30 @@ impl Disk {
         self.root.join(format!("resources/{id}.{extension}"))
     }
 
+    /// This waits for the disk.
+    pub(super) fn load_content(&self, id: &str, extension: &str) -> Result<Arc<SparseFile>> {
+        SparseFile::load(self.resource_file(id, extension), self.epoch, self.peers.clone())
+    }
+
+    /// Whether this is the node that scrubs the directory. Of those that share it, one is enough.
+    pub fn is_scrubbed_here(&self) -> bool {
+        self.home == self.root
+    }
+
     pub fn containers(&self) -> PathBuf {
-        self.root.join("containers")
+        self.home.join("containers")
     }
 
     pub fn scratch(&self) -> PathBuf {
-        self.root.join("scratch")
+        self.home.join("scratch")
     }
 
     pub fn history(&self) -> PathBuf {
-        self.root.join("history")
+        self.home.join("history")
     }
 
     pub fn log(&self) -> PathBuf {
-        self.root.join("node.log")
+        self.home.join("node.log")
     }
 
     pub(super) fn scrub_schedule(&self) -> PathBuf {
@@ -279,6 +296,43 @@ impl Disk {
         }
         !self.has_failed()
     }
+}
+
+/// Makes the layout, and returns the lock file if `try_lock` has got it.
+fn lock_with(directory: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> Result<Option<File>> {
+    let attempt = || -> Result<Option<File>> {
+        let root = directory.join(FORMAT);
+        make_private(&root)?;
+        let metadata = std::fs::symlink_metadata(&root)?;
+        if !metadata.is_dir() || metadata.uid() != rustix::process::geteuid().as_raw() {
+            return Err(Fault::other(format!("`{}` belongs to another user", root.display())));
+        }
+        rustix::fs::chmod(&root, rustix::fs::Mode::RWXU)?;
+        make_private(&root.join("resources")).and_then(|()| make_home(&root))?;
+        let lock = open_to_lock(&root.join("lock"))?;
+        match try_lock(&lock) {
+            Ok(()) => Ok(Some(lock)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error.into()),
+        }
+    };
+    attempt().during(|| cannot_use(directory))
+}
+
+pub(super) fn cannot_use(directory: &Path) -> String {
+    format!("Cannot use the cache directory `{}`", directory.display())
+}
+
+pub(super) fn make_home(home: &Path) -> std::io::Result<()> {
+    ["containers", "scratch"].iter().try_for_each(|area| make_private(&home.join(area)))
+}
+
+fn make_private(directory: &Path) -> std::io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)
+}
+
+pub(super) fn current_epoch(root: &Path) -> Result<Epoch> {
+    epoch_of(root, crate::kernel::mount_instance(root)?)
 }
 
 pub fn boot_id() -> Result<String> {

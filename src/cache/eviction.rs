@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use lru::LruCache;
 
+use super::news::News;
 use super::{Cache, Disk, Resource};
 
 /// Whether a later declaration can be given a resource that has been released.
@@ -102,6 +103,10 @@ pub(super) struct Evictor<'a>(pub &'a Cache);
 impl Evictor<'_> {
     /// Evicts until `goal` is met, or no idle resource would help.
     pub fn reach(&self, goal: Goal<'_>) {
+        // A fetch must not fail for want of the room that a dead node has held.
+        if matches!(goal, Goal::FreeBytes { .. } | Goal::FreeInodes { .. }) && !goal.is_met(self.0) {
+            self.0.look_at_peers_holds();
+        }
         // Each search passes the same resources that do not help, so each takes twice as many as the last.
         let mut batch = 1usize;
         while !goal.is_met(self.0) {
@@ -126,12 +131,24 @@ impl Evictor<'_> {
         })
     }
 
-    /// Deletes a resource. Returns false if it is held or gone.
+    /// Deletes a resource. Returns false if it is gone, or held by this node or another.
     pub fn evict(&self, resource: &Resource) -> bool {
+        let disk = resource.account.disk();
+        if resource.account.holders() > 0 {
+            return false;
+        }
+        let Some(seized) = disk.seize(&resource.record.id) else {
+            self.0.catalog.set_held_elsewhere(resource.record.serial, true);
+            return false;
+        };
         let Some(resource) = self.0.catalog.withdraw(resource.record.serial) else { return false };
         tracing::debug!(id = resource.record.id, bytes = resource.account.bytes(), "evicting");
         self.0.metrics.evicted(resource.account.bytes());
-        resource.close();
+        let was_recorded = resource.close();
+        drop(seized);
+        if was_recorded {
+            disk.announce(News::Changed, &resource.record.id);
+        }
         self.0.catalog.forget(resource.record.serial);
         self.0.prune(&resource);
         true

@@ -6,7 +6,6 @@ use super::create::Draft;
 use super::{Cache, Disk, Hold, Readers, Record, Resource};
 use crate::config::Config;
 use crate::resource::{FetchMode, Kind, Namespace};
-use crate::store::SparseFile;
 use crate::worker::{Access, Identity, Piece};
 
 pub struct Fixture {
@@ -46,7 +45,7 @@ impl Fixture {
     pub fn add(&self, id: &str, size: u64) -> Hold {
         let record = Record {
             id: id.to_owned(),
-            serial: self.cache.serials.next(),
+            serial: self.cache.next_serial().unwrap(),
             key: format!("key of {id}"),
             namespace: Namespace::Public,
             uid: own_uid(),
@@ -70,7 +69,7 @@ impl Fixture {
         let disk = self.cache.disks.pick(size).unwrap();
         let draft = Draft::start(&self.cache, &disk, &record, own_uid()).unwrap();
         record.write(&disk).unwrap();
-        let raw = SparseFile::load(disk.resource_file(id, "raw"), disk.epoch).unwrap();
+        let raw = disk.load_content(id, "raw").unwrap();
         let ((mut file, generation), mut bytes) = (raw.open_empty().unwrap(), vec![0; size as usize]);
         fastrand::Rng::with_seed(size).fill(&mut bytes);
         std::io::Write::write_all(&mut file, &bytes).unwrap();

@@ -7,8 +7,9 @@
 //!   adds the quotas up for each user, and `admission` refuses what would not fit.
 //! - `eviction` makes room, and `scrub` finds bytes that have rotted.
 //! - `resolve` leads from a declaration to a hold: `check` asks the source, and `create` makes the one copy.
+//! - A user's nodes share their directories. Each has a `seat` there, and `sharing` follows the others' `news`.
 //!
-//! Holding and releasing never wait for a disk. Evicting, verifying and the upkeep of a disk do, so they are called
+//! Holding and releasing wait for no disk but a shared one. Evicting, verifying and the upkeep of a disk do, so they are called
 //! only from threads that may block.
 
 mod account;
@@ -32,7 +33,9 @@ mod inspect;
 mod ledger;
 mod loan;
 mod looks;
+mod merge;
 mod metrics;
+mod news;
 mod progress;
 mod quota;
 mod record;
@@ -40,7 +43,9 @@ mod references;
 mod resolve;
 mod resource;
 mod scrub;
+mod seat;
 mod serials;
+mod sharing;
 mod siblings;
 mod turns;
 mod warming;
@@ -62,6 +67,7 @@ pub use record::{Record, check_formats};
 pub use resolve::Requester;
 pub use resource::{Resource, State};
 pub use scrub::Scrubber;
+pub use seat::Seat;
 pub use siblings::link_siblings;
 
 use self::account::Account;
@@ -70,6 +76,8 @@ use self::eviction::{Evictor, Goal, Reuse};
 use self::holders::{Holder, HolderId};
 use self::ledger::Ledger;
 use self::metrics::Metrics;
+use self::news::News;
+use self::seat::Pin;
 use self::serials::Serials;
 use self::turns::Turns;
 use crate::config::Config;
@@ -130,6 +138,7 @@ pub struct Hold {
     /// Why the declaration behind this hold did not get a public resource.
     pub private_because: Option<String>,
     id: HolderId,
+    pin: Pin,
 }
 
 impl Hold {
@@ -141,7 +150,7 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.cache.release(&self.resource, self.id);
+        self.cache.release(&self.resource, self.id, std::mem::take(&mut self.pin));
     }
 }
 
@@ -157,13 +166,14 @@ impl Cache {
                 // A disk that failed and came back has old copies, and one from another node has its own serials.
                 if ids.insert(stored.record.id.clone()) && serials.insert(stored.record.serial) {
                     found.push((disk.clone(), stored));
-                } else {
+                } else if let Some(_seized) = disk.seize(&stored.record.id) {
                     record::remove_files(disk, &stored.record.id);
                 }
             }
         }
         let cache = Arc::new(Self {
             fetcher: Arc::new(Fetcher::new(&config)),
+            serials: Serials::starting_at(next_serial, &disks),
             config,
             disks,
             observer: OnceLock::new(),
@@ -172,7 +182,6 @@ impl Cache {
             known_origins: Default::default(),
             catalog: Catalog::default(),
             ledger: Arc::default(),
-            serials: Serials::starting_at(next_serial),
             turns: Turns::default(),
         });
         found.sort_by_cached_key(|(_, stored)| (stored.released_ms, stored.record.serial));
@@ -231,16 +240,26 @@ impl Cache {
 
     /// Returns `None` if the resource has been evicted.
     pub fn hold(self: &Arc<Self>, resource: &Arc<Resource>, access: &Access, fetch: FetchMode) -> Option<Hold> {
+        let pin = self.keep_from_peers(resource)?;
         let id = self.catalog.hold(resource, Holder::new(access, fetch))?;
-        Some(Hold { cache: self.clone(), resource: resource.clone(), private_because: None, id })
+        Some(Hold { cache: self.clone(), resource: resource.clone(), private_because: None, id, pin })
     }
 
-    fn release(&self, resource: &Arc<Resource>, holder: HolderId) {
+    fn next_serial(&self) -> Result<u64> {
+        self.serials.next(&self.disks)
+    }
+
+    fn release(&self, resource: &Arc<Resource>, holder: HolderId, pin: Pin) {
         let reuse = if resource.is_reusable() { Reuse::Possible } else { Reuse::Never };
-        if self.catalog.release(resource, holder, reuse) {
+        let was_last = self.catalog.release(resource, holder, reuse);
+        drop(pin);
+        if was_last {
             let (disk, id) = (resource.account.disk(), resource.record.id.clone());
             if !disk.is_stalled() {
-                disk.in_background(move |disk| record::note_release(disk, &id));
+                disk.in_background(move |disk| {
+                    record::note_release(disk, &id);
+                    disk.announce(News::Changed, &id);
+                });
             }
             resource.release();
         }
@@ -301,12 +320,16 @@ impl Cache {
             if disk.has_failed() && !self.evict(&resource) {
                 resource.relocate(self);
             }
+            if resource.account.holders() > 0 {
+                resource.follow_peers();
+            }
             resource.maintain();
         }
     }
 
     /// Enforces the limits that all disks share, and ends idle workers.
     pub fn maintain(&self) {
+        self.look_at_peers_holds();
         self.trim();
         self.fetcher.workers.retire_idle();
     }

@@ -103,6 +103,10 @@ impl Record {
     }
 }
 
+pub(super) fn write_torn(disk: &Disk, id: &str) -> Result<()> {
+    Ok(fs_err::write(disk.resource_file(id, "json"), "{")?)
+}
+
 /// Also deletes the files of whatever has no record or a torn one, which a crash can leave. A record that is whole but
 /// not understood may be another version's, so it is left alone with its content.
 pub fn load_all(disk: &Disk) -> Result<Vec<Stored>> {
@@ -131,7 +135,7 @@ pub fn load_all(disk: &Disk) -> Result<Vec<Stored>> {
 }
 
 /// Returns `None` if the resource has no record that this build can use.
-fn load(disk: &Disk, id: &str, bytes: u64) -> Result<Option<Stored>> {
+pub(super) fn load(disk: &Disk, id: &str, bytes: u64) -> Result<Option<Stored>> {
     let (path, mut json) = (disk.resource_file(id, "json"), Vec::new());
     let released_ms = match fs_err::File::open(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => 0,
@@ -146,7 +150,12 @@ fn load(disk: &Disk, id: &str, bytes: u64) -> Result<Option<Stored>> {
     };
     match stored::parse::<Record>(&json) {
         Parsed::Whole(record) if record.id == id => return Ok(Some(Stored { record, released_ms, bytes })),
-        Parsed::Whole(_) | Parsed::Torn => remove_files(disk, id),
+        // Another node may have finished the record since it was read.
+        Parsed::Whole(_) | Parsed::Torn => {
+            if let Some(_seized) = disk.seize(id).filter(|_| stored::read(&path).is_ok_and(|now| now == json)) {
+                remove_files(disk, id);
+            }
+        }
         Parsed::Foreign(error) => tracing::warn!(error = stored::foreign(&path, &error).message, "a record is ignored"),
     }
     Ok(None)
@@ -182,9 +191,14 @@ pub fn measure(disk: &Disk, id: &str, is_tree: bool) -> u64 {
     COUNTED.into_iter().take(if is_tree { usize::MAX } else { 1 }).filter_map(bytes).sum()
 }
 
+/// Those of all the files that a resource may have, the record's first.
+pub(super) fn extensions() -> impl Iterator<Item = String> {
+    let content = CONTENT.into_iter().flat_map(|extension| [format!("{extension}.log"), extension.to_owned()]);
+    DESCRIPTIONS.map(str::to_owned).into_iter().chain(content)
+}
+
 pub fn remove_files(disk: &Disk, id: &str) {
-    let content = CONTENT.into_iter().flat_map(|extension| [extension.to_owned(), format!("{extension}.log")]);
-    for extension in DESCRIPTIONS.map(str::to_owned).into_iter().chain(content) {
+    for extension in extensions() {
         let _ = std::fs::remove_file(disk.resource_file(id, &extension));
     }
 }

@@ -148,6 +148,7 @@ impl Cache {
         extent: Extent,
         fits: impl Fn(&Record) -> bool,
     ) -> Result<Option<Hold>> {
+        self.await_news().await?;
         for resource in self.catalog.by_alias(alias) {
             if fits(&resource.record)
                 && resource.is_usable().await

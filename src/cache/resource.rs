@@ -102,7 +102,7 @@ impl Resource {
         let Record { id, url, version, size, ranges, validated, sha256, .. } = self.record.clone();
         let listing = self.record.directory.then(|| StoredListing::at(disk.resource_file(&id, "list")));
         let source = PinnedSource { url, version, size, ranges, validated, sha256, listing };
-        let file = |extension| SparseFile::load(disk.resource_file(&id, extension), disk.epoch);
+        let file = |extension| disk.load_content(&id, extension);
         let remote = |source, extension| {
             file(extension).map(|cached| RemoteFile::new(source, cached, cache.fetcher.clone(), self.account.clone()))
         };
@@ -365,11 +365,13 @@ impl Resource {
         true
     }
 
-    pub(super) fn close(&self) {
+    /// Deletes its files. Returns whether it still had a record.
+    pub(super) fn close(&self) -> bool {
         // The record goes first: without it, whatever a crash leaves is swept away.
-        let _ = std::fs::remove_file(self.account.disk().resource_file(&self.record.id, "json"));
+        let removed = std::fs::remove_file(self.account.disk().resource_file(&self.record.id, "json"));
         self.content().iter().flat_map(Content::cache_files).for_each(SparseFile::close);
         self.account.close();
+        removed.is_ok()
     }
 }
 

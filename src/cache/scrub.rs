@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::news::News;
 use super::record::CONTENT;
 use super::{Cache, Disk, Resource};
 use crate::error::{Fault, Result};
@@ -158,6 +159,16 @@ impl Cache {
         if worst == Condition::Rotten {
             tracing::warn!(id = resource.record.id, "cached bytes have changed on the disk, and are dropped");
             self.metrics.found_rot();
+            quota.disk().announce(News::Rotten, &resource.record.id);
+        }
+        self.settle_condition(resource, worst);
+        results.into_iter().try_for_each(|result| result.map(drop))?;
+        Ok(worst == Condition::Intact)
+    }
+
+    /// Does what follows from the condition in which this node or another has found a resource.
+    pub(super) fn settle_condition(self: &Arc<Self>, resource: &Arc<Resource>, worst: Condition) {
+        if worst == Condition::Rotten {
             self.catalog.hide(resource.record.serial);
         }
         if worst != Condition::Intact && !self.evict(resource) {
@@ -166,8 +177,6 @@ impl Cache {
             }
             self.prune(resource);
         }
-        results.into_iter().try_for_each(|result| result.map(drop))?;
-        Ok(worst == Condition::Intact)
     }
 
     /// Fails the resource's holders, since nothing tells which bytes the kernel gave them, and then makes it fit for

@@ -9,13 +9,14 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
+use rangemap::RangeSet;
 
 use super::{Index, Task, start_task};
 use crate::archive::{Coding, Span, Tree};
 use crate::error::{Cause, Fault, Result};
 use crate::prefetch::{Prefetcher, Scorecard, Stage};
 use crate::scheduler::{Priority, Reader};
-use crate::store::{Level, SparseFile, replaced};
+use crate::store::{Filling, Level, Patience, SparseFile, replaced};
 use crate::transfer::{Measurement, RemoteFile, Reservation};
 use crate::worker::{Call, Job, Outcome, Piece, Slot, Turn, Work};
 
@@ -182,25 +183,26 @@ impl Spans {
 
     async fn run(&self, tree: &Arc<Tree>, batch: Vec<Numbered>, reader: Reader, slot: Option<Slot>) -> Result<()> {
         let raw_generation = self.raw.cached.generation();
-        let batch = self.matching(tree, batch).await?;
-        let slot = match slot {
-            Some(slot) => slot,
-            None => self.slot(reader.priority()).await,
-        };
+        let mut batch = self.matching(tree, batch).await?;
+        let (slot, Filling { file: output, generation, claim: _claim }) =
+            self.open_pack(tree, &batch, reader, slot).await?;
+        batch.retain(|it| !self.is_inflated(&it.span));
+        if batch.is_empty() {
+            return Ok(());
+        }
         let mut reservation = Reservation::empty(self.raw.context.clone());
         reservation.renew(batch.iter().map(|it| it.span.length()).sum()).await?;
-        let (raw, index, pack_size) = (self.raw.clone(), self.index.clone(), tree.pack_size);
+        let (size, index) = (self.raw.source.size, self.index.clone());
         // All of a resource's files are on one disk.
-        let open = move |pack: &SparseFile| {
-            let (input, input_generation) = raw.cached.open_to_fill(raw.source.size)?;
-            let (output, generation) = pack.open_to_fill(pack_size)?;
+        let open = move |raw: &SparseFile| {
+            let (input, input_generation) = raw.open_to_fill(size)?;
             let mut files = vec![input, output];
             if let Some(index) = index {
                 files.push(index.file.cached.open_to_fill(index.file.source.size)?.0);
             }
-            Ok((files, input_generation, generation))
+            Ok((files, input_generation))
         };
-        let (files, input_generation, generation) = self.pack.on_disk(open).await?;
+        let (files, input_generation) = self.raw.cached.on_disk(open).await?;
         if input_generation != raw_generation || !batch.iter().all(|it| self.has_arrived(tree, &it.span)) {
             return Err(replaced());
         }
@@ -228,6 +230,29 @@ impl Spans {
                 self.note_damage(tree, numbered, fault).await
             }
             _ => Ok(()),
+        }
+    }
+
+    /// Gets a processor, and the places of `batch` in the pack. It gives the processor up while another node has those.
+    async fn open_pack(
+        &self,
+        tree: &Tree,
+        batch: &[Numbered],
+        reader: Reader,
+        mut offered: Option<Slot>,
+    ) -> Result<(Slot, Filling)> {
+        let places: RangeSet<u64> = batch.iter().map(|it| it.span.pack.clone()).filter(|it| !it.is_empty()).collect();
+        loop {
+            let slot = match offered.take() {
+                Some(slot) => slot,
+                None => self.slot(reader.priority()).await,
+            };
+            if let Some(filling) = self.pack.claim(tree.pack_size, places.clone()).await? {
+                return Ok((slot, filling));
+            }
+            drop(slot);
+            let mut patience = Patience::default();
+            while self.pack.is_still_claimed(places.clone(), &mut patience).await? {}
         }
     }
 

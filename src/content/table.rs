@@ -50,7 +50,7 @@ enum Stage {
 
 impl MemberTable {
     pub fn new(source: TableSource, stored: Arc<SparseFile>, raw: Arc<RemoteFile>, pack: Arc<SparseFile>) -> Arc<Self> {
-        let (strikes, stage) = (Strikes::at(stored.marker("strikes")), Mutex::new(Stage::Unloaded(None)));
+        let (strikes, stage) = (Strikes::at(stored.own_marker("strikes")), Mutex::new(Stage::Unloaded(None)));
         Arc::new(Self { source, stored, raw, pack, strikes, stage, is_unpacked_whole: false.into() })
     }
 
@@ -154,8 +154,18 @@ impl MemberTable {
         if self.awaits_directory_digest() {
             self.raw.finish().await?;
         }
-        let table = self.clone();
-        if !is_stored_damaged && let Some(tree) = self.stored.on_disk(move |_| table.read_stored()).await? {
+        let read = async || {
+            let table = self.clone();
+            if is_stored_damaged { Ok(None) } else { self.stored.on_disk(move |_| table.read_stored()).await }
+        };
+        if let Some(tree) = read().await? {
+            return Ok(tree);
+        }
+        // Another node may be making the table, or have made it just now.
+        let _turn = self.stored.take_turn().await?;
+        if self.stored.is_shared()
+            && let Some(tree) = read().await?
+        {
             return Ok(tree);
         }
         let input = if let TableSource::Index(index) = &self.source { &index.file } else { &self.raw };
@@ -195,6 +205,8 @@ impl MemberTable {
             let build = || self.raw.read_listing()?.map(|listing| listing.tree(scratch)).transpose();
             return self.strikes.load(stored.path.metadata().map_or(0, |file| file.len()), build);
         }
+        // In this order, since a pack is whole before its table is.
+        self.stored.follow().and_then(|()| self.pack.follow())?;
         let tree = self.strikes.load(self.stored.written_bytes(), || store::load_table(&self.stored))?;
         Ok(tree.filter(|tree| tree.whole_pack_crc.is_none() || self.pack.is_whole()))
     }

@@ -13,12 +13,12 @@ impl Service {
             Some(resource) if !caller.may_evict(&resource) => {
                 Err(Cause::Refused.fault(format!("Only root may evict the public resource `{id}`")))
             }
-            Some(resource) if resource.account.holders() > 0 => Err(held(id)),
+            Some(resource) if resource.is_held_anywhere() => Err(held(id)),
             Some(resource) => Ok(resource),
         };
         let resources = ids.iter().map(find).collect::<Result<Vec<_>>>()?;
         let views = self.views(resources.iter());
-        match resources.iter().find(|resource| !self.cache.evict(resource) && resource.account.holders() > 0) {
+        match resources.iter().find(|resource| !self.cache.evict(resource) && resource.is_held_anywhere()) {
             Some(resource) => Err(held(&resource.record.id)),
             None => Ok(views),
         }

@@ -81,6 +81,10 @@ impl Service {
 
     pub(super) fn answer(&self, request: Request, caller: &Caller, connection: &UnixStream) -> Result<Answer> {
         let containers = &self.containers;
+        self.cache.read_news();
+        if matches!(request, Request::Status | Request::Metrics | Request::Resources) {
+            self.cache.look_at_peers_holds();
+        }
         let visible = || containers.all().into_iter().filter(|container| caller.may_manage(container));
         match request {
             Request::Create { id, token, job, owner, link_into, watch } => {

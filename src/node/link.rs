@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::Settings;
 use crate::error::Result;
 use crate::fs::Area;
 use crate::fs::session::KernelInit;
@@ -19,6 +20,17 @@ pub const LINK_VERSION: u32 = 1;
 /// The same with [`Handover::keeps_requests`], and the layout of those files. A binary that knows only the first would
 /// leave its predecessor's requests unanswered.
 pub const KEEPING_LINK_VERSION: u32 = 2;
+/// The same with [`Settings::seats`]. A binary that knows only the others would take a shared cache for its own.
+pub const SHARING_LINK_VERSION: u32 = 3;
+
+/// The least version that a node's server must know.
+pub fn version(keeps_requests: bool, settings: &Settings) -> u32 {
+    match keeps_requests {
+        _ if !settings.seats.is_empty() => SHARING_LINK_VERSION,
+        true => KEEPING_LINK_VERSION,
+        false => LINK_VERSION,
+    }
+}
 
 /// The binary and the settings that a server is started with.
 #[derive(Clone, Serialize, Deserialize)]
@@ -26,7 +38,7 @@ pub struct ServerSpec {
     pub binary: PathBuf,
     /// Where the node was started from, which is where a reload looks unless told otherwise.
     pub installed: PathBuf,
-    /// [`super::Settings`], which a server may know better than its older supervisor.
+    /// [`Settings`], which a server may know better than its older supervisor.
     pub settings: serde_json::Value,
 }
 

@@ -4,9 +4,10 @@
 //! directories. The *server* does everything else, and is started again if it dies.
 //!
 //! `launch` starts a supervisor in the background, and `personal` decides where one is started on demand. `mounts` is
-//! the directory that it serves. `succession` starts one server after another and hands each the same descriptors over
+//! the directory that it serves, and `caches` are those that it uses. `succession` starts one server after another and hands each the same descriptors over
 //! the `link`, for as long as `restarts` allows. `reload` replaces a running server with another binary or config.
 
+mod caches;
 mod launch;
 mod link;
 mod local_disk;
@@ -41,6 +42,9 @@ pub struct Settings {
     pub unusable_dirs: Vec<PathBuf>,
     /// Started on demand: it serves only its owner, and leaves when idle.
     pub personal: bool,
+    /// Its seat in each cache directory. There are none if it has the directories to itself.
+    #[serde(default)]
+    pub seats: Vec<u64>,
 }
 
 impl Settings {
@@ -70,6 +74,7 @@ impl Settings {
             cache_dirs_in_file,
             unusable_dirs: Vec::new(),
             personal: false,
+            seats: Vec::new(),
         })
     }
 

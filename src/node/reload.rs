@@ -8,9 +8,9 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
-use super::link::{KEEPING_LINK_VERSION, LINK_VERSION, Notice, ServerSpec, SupervisorLink};
-use super::{Settings, server};
-use crate::cache::{self, Disk};
+use super::link::{LINK_VERSION, Notice, SHARING_LINK_VERSION, ServerSpec, SupervisorLink};
+use super::{Settings, caches, server};
+use crate::cache;
 use crate::config::Config;
 use crate::error::{During, Fault, Result};
 use crate::{container, sys, wire};
@@ -21,7 +21,7 @@ const VETTING_TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) fn hand_over(
     supervisor: &SupervisorLink,
     current: &ServerSpec,
-    keeps_requests: bool,
+    version: u32,
     binary: Option<PathBuf>,
     client: &UnixStream,
 ) -> Result<Infallible> {
@@ -31,7 +31,6 @@ pub(super) fn hand_over(
     link.set_read_timeout(Some(VETTING_TIMEOUT))?;
     let candidate = sys::other_program(binary.as_fd(), "vet", theirs).stderr(Stdio::null()).spawn();
     let mut candidate = candidate.during(|| format!("cannot run `{}`", path.display()))?;
-    let version = if keeps_requests { KEEPING_LINK_VERSION } else { LINK_VERSION };
     let answer = wire::send(&link, &(version, &current.settings), &[]).and_then(|()| wire::receive::<Result<_>>(&link));
     let _ = (candidate.kill(), candidate.wait());
     let (settings, _) = answer
@@ -47,7 +46,7 @@ pub(super) fn hand_over(
 pub fn vet() -> Result<()> {
     let link = wire::parent_link()?;
     let ((version, settings), _): ((u32, serde_json::Value), _) = wire::receive(&link)?;
-    let answer = if [LINK_VERSION, KEEPING_LINK_VERSION].contains(&version) {
+    let answer = if (LINK_VERSION..=SHARING_LINK_VERSION).contains(&version) {
         serde_json::from_value(settings).map_err(Fault::other).and_then(reread)
     } else {
         Err(Fault::other("the new binary cannot work with this node's supervisor")
@@ -76,7 +75,7 @@ fn reread(mut settings: Settings) -> Result<Settings> {
     }
     server::accounts(&settings)?;
     // A disk that cannot be read is dropped by the server, and must not stand in the way of a reload.
-    let disks = settings.config.cache_dirs.iter().flat_map(|path| Disk::open(path, &settings.config));
+    let disks = caches::open_to_look(&settings);
     for disk in disks.filter(|disk| [disk.resources(), disk.containers()].iter().all(|area| area.read_dir().is_ok())) {
         cache::check_formats(&disk)?;
         container::check_formats(&disk)?;

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use fuser::{INodeNo, Notifier};
 
-use super::link::{Handover, Notice, SupervisorLink};
-use super::{Settings, reload, start_logging, stop_signals};
+use super::link::{self, Handover, Notice, SupervisorLink};
+use super::{Settings, caches, reload, start_logging, stop_signals};
 use crate::cache::{Cache, Disk, Observer, Readers, Resource, Scrubber};
 use crate::container::Containers;
 use crate::control::Service;
@@ -24,6 +24,8 @@ use crate::{users, wire};
 const COMMIT_INTERVAL: Duration = Duration::from_secs(5);
 /// How often each disk is tried for a stall.
 const TRIAL_INTERVAL: Duration = Duration::from_millis(250);
+/// How often a node that nobody asks looks at what the other nodes of its cache have done.
+const NEWS_INTERVAL: Duration = Duration::from_secs(1);
 /// How long the upkeep of containers waits for one's checksums. A check that has begun goes on without it.
 const CHECK_PATIENCE: Duration = Duration::from_millis(100);
 
@@ -112,15 +114,16 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
     let locks = descriptors.split_off(descriptors.len().min(5));
     let [listener, files, archives, ledger, lifeline] =
         <[OwnedFd; 5]>::try_from(descriptors).map_err(|_| Fault::other("the supervisor sent too few descriptors"))?;
+    let locks = Arc::new(locks);
+    let kept = locks.clone();
     std::thread::spawn(move || {
-        let _ = (File::from(lifeline).read(&mut [0]), &locks);
+        let _ = (File::from(lifeline).read(&mut [0]), &kept);
         std::process::exit(1);
     });
 
     let (config, shared) = (&settings.config, settings.is_shared());
     let (service_uids, readers) = accounts(&settings)?;
-    let disks: Vec<Disk> =
-        config.cache_dirs.iter().filter_map(|path| Disk::open(path, config).ok()).filter(Disk::check).collect();
+    let disks: Vec<Disk> = caches::reopen(&settings, &locks).flatten().filter(Disk::check).collect();
     let cache = Cache::load(config.clone(), disks, readers)?;
     if successor {
         cache.resources().iter().for_each(|it| it.kernel_references.inherit());
@@ -130,6 +133,7 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
     let invalidate =
         move |id: &str, keep_root| link.invalidate(&Notice::InvalidateContainer { id: id.into(), keep_root });
     let containers = Containers::load(cache.clone(), settings.directory.clone(), Box::new(invalidate), successor)?;
+    cache.release_inherited_holds()?;
 
     let (link, flushed) = (supervisor.clone(), cache.clone());
     let leave = move |client: Option<&UnixStream>| {
@@ -138,9 +142,10 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
         flushed.fetcher.workers.exit_with_them();
     };
     let (link, restored) = (supervisor.clone(), cache.clone());
+    let link_version = link::version(keeps_requests, &settings);
     let reload = move |binary, client: &UnixStream| {
         restored.disks.iter().for_each(|disk| restored.restore_records(disk));
-        let Err(fault) = reload::hand_over(&link, &spec, keeps_requests, binary, client);
+        let Err(fault) = reload::hand_over(&link, &spec, link_version, binary, client);
         fault.during("Cannot reload")
     };
     let service = Arc::new(Service {
@@ -241,7 +246,7 @@ fn start_upkeep(service: &Arc<Service>, settings: &Settings) -> Result<()> {
         every("watch-disk", TRIAL_INTERVAL, Box::new(watch))?;
         every("commit", COMMIT_INTERVAL, Box::new(commit))?;
         every("maintain-disk", settings.config.clean_interval, Box::new(maintain))?;
-        if !settings.config.scrub_interval.is_zero() {
+        if !settings.config.scrub_interval.is_zero() && disk.is_scrubbed_here() {
             let (service, disk) = (service.clone(), disk.clone());
             std::thread::Builder::new().name("scrub".into()).spawn(move || {
                 let _context = service.runtime.enter();
@@ -250,6 +255,9 @@ fn start_upkeep(service: &Arc<Service>, settings: &Settings) -> Result<()> {
         }
     }
     every("maintain-cache", settings.config.clean_interval, Box::new(|service| service.cache.maintain()))?;
+    if !settings.seats.is_empty() {
+        every("read-news", NEWS_INTERVAL, Box::new(|service| service.cache.read_news()))?;
+    }
     let idle_exit = settings.personal.then_some(settings.config.idle_exit);
     let watch_containers = move |service: &Service| {
         // A replaced archive goes once the members that were read from it have been checked.

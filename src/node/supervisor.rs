@@ -4,7 +4,6 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,9 +12,8 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 
 use super::mounts::NodeDirectory;
-use super::{Settings, start_logging, stop_signals};
+use super::{Settings, caches, start_logging, stop_signals};
 use crate::cache::Disk;
-use crate::config::Config;
 use crate::container::GUARD_TIMEOUT;
 use crate::control::{Client, Request};
 use crate::error::{During, Fault, Result};
@@ -24,7 +22,6 @@ use crate::fs::scratch::{Adapter, Scratch, Server, Setup};
 use crate::fs::session::{self, Connection};
 
 const MAX_LOG_BYTES: u64 = 16 << 20;
-const MAX_SPARE_CACHES: u32 = 256;
 const SERVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// All that outlives a server. Fields are dropped in order, so the cache is free before the next node can take the
@@ -100,9 +97,7 @@ pub fn run(mut settings: Settings, own_log: bool, ready: impl FnOnce()) -> Resul
         }
         return Err(Fault::other(format!("A node is already running at `{}`", place.display())));
     };
-    let (locks, unusable) = lock_caches(&mut settings)?;
-    let disks =
-        settings.config.cache_dirs.iter().map(|path| Disk::open(path, &settings.config)).collect::<Result<Vec<_>>>()?;
+    let caches::Taken { disks, locks, unusable } = caches::take(&mut settings)?;
     if own_log {
         redirect_log(&disks[0])?;
     }
@@ -123,55 +118,6 @@ pub fn run(mut settings: Settings, own_log: bool, ready: impl FnOnce()) -> Resul
     }
     // They learn from the closing of their connections that the node is gone, which it is only at exit.
     waiting_clients.map(std::mem::forget)
-}
-
-/// Leaves the usable directories in `settings`, and returns their locks and the faults of the others.
-fn lock_caches(settings: &mut Settings) -> Result<(Vec<File>, Vec<Fault>)> {
-    let (mut locks, mut faults) = (Vec::new(), Vec::new());
-    for wanted in std::mem::take(&mut settings.config.cache_dirs) {
-        // Two scheduler jobs of one user have a personal node each, and the second must not wait for the first.
-        let spares = (1..MAX_SPARE_CACHES).filter(|_| settings.personal).map(|n| wanted.join(format!("spare-{n}")));
-        let slots = [wanted.clone()].into_iter().chain(spares);
-        let mut attempts = slots.clone().map(|path| Ok(Disk::lock(&path)?.map(|lock| (path, lock))));
-        match attempts.find_map(Result::transpose) {
-            Some(Ok((path, lock))) => {
-                for other in slots.take_while(|slot| slot.exists()).filter(|slot| *slot != path) {
-                    let _ = take_over_containers(&other, &path, &settings.config);
-                }
-                settings.config.cache_dirs.push(path);
-                locks.push(lock);
-            }
-            Some(Err(fault)) => {
-                faults.push(fault);
-                settings.unusable_dirs.push(wanted.clone());
-            }
-            None => {
-                return Err(Fault::other(format!(
-                    "The cache directory `{}` is locked by another node",
-                    wanted.display()
-                ))
-                .hint("Give each node its own, with `--cache-dir`"));
-            }
-        }
-    }
-    if locks.is_empty() {
-        return Err(faults.pop().unwrap_or_else(|| Fault::other("No cache directory is configured")));
-    }
-    Ok((locks, faults))
-}
-
-/// Moves the containers of an unused cache into this one, so that the output of a killed job is still listed.
-fn take_over_containers(from: &Path, to: &Path, config: &Config) -> Result<()> {
-    let Some(_lock) = Disk::lock(from)? else { return Ok(()) };
-    let (from, to) = (Disk::open(from, config)?, Disk::open(to, config)?);
-    for directory in fs_err::read_dir(from.scratch())? {
-        let id = directory?.file_name();
-        if !to.scratch().join(&id).exists() {
-            fs_err::rename(from.scratch().join(&id), to.scratch().join(&id))?;
-            let _ = std::fs::rename(from.containers().join(&id), to.containers().join(&id));
-        }
-    }
-    Ok(())
 }
 
 fn redirect_log(disk: &Disk) -> Result<()> {

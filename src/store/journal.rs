@@ -4,9 +4,12 @@
 //! the current [`Epoch`], during which the page cache cannot have been lost.
 //!
 //! While a file is being filled its journal stays open, so that an append is one system call.
+//!
+//! Several nodes may write one journal, if they take turns and each [follows](Journal::follow) it first.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek};
+use std::num::NonZeroU64;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -25,6 +28,9 @@ pub struct Epoch(pub u128);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
+    /// The first record, with a random number that tells this journal from others at the same path. It is stored as
+    /// `Synced(0)`, which is what 0.1.0 began with, and the number lies in a field that 0.1.0 does not read.
+    Began(NonZeroU64),
     Epoch(Epoch),
     Size(u64),
     /// In the file, but not yet known to be the pinned version.
@@ -42,6 +48,7 @@ impl Record {
             Self::Epoch(Epoch(id)) => (1, *id as u64, (id >> 64) as u64, 0),
             Self::Size(size) => (2, *size, 0, 0),
             Self::Proven(piece) => (3, piece.range.start, piece.range.end, piece.crc32),
+            Self::Began(number) => (4, 0, number.get(), 0),
             Self::Synced(count) => (4, *count, 0, 0),
             Self::Written(piece) => (5, piece.range.start, piece.range.end, piece.crc32),
             Self::Dropped => (6, 0, 0, 0),
@@ -64,7 +71,7 @@ impl Record {
             1 => Some(Self::Epoch(Epoch(u128::from(second) << 64 | u128::from(first)))),
             2 => Some(Self::Size(first)),
             3 => piece.map(Self::Proven),
-            4 => Some(Self::Synced(first)),
+            4 => Some(NonZeroU64::new(second).map_or(Self::Synced(first), Self::Began)),
             5 => piece.map(Self::Written),
             6 => Some(Self::Dropped),
             _ => None,
@@ -72,10 +79,19 @@ impl Record {
     }
 }
 
+/// What others have done to a journal.
+pub enum News {
+    Appended(Vec<Record>),
+    /// It is another journal now, with these records.
+    Replaced(Vec<Record>),
+}
+
 pub struct Journal {
     path: PathBuf,
     epoch: Epoch,
     length: u64,
+    first: Option<Record>,
+    last: Option<Record>,
     /// The last `Epoch` record is the current one.
     in_epoch: bool,
     unsynced: bool,
@@ -86,7 +102,7 @@ impl Journal {
     /// Returns the records that can be trusted.
     pub fn load(path: PathBuf, epoch: Epoch) -> io::Result<(Self, Vec<Record>)> {
         let bytes = crate::stored::read(&path)?;
-        let mut records: Vec<Record> = bytes.as_chunks().0.iter().map_while(Record::decode).collect();
+        let mut records = decode_all(&bytes);
         let last_epoch = records.iter().rfind(|record| matches!(record, Record::Epoch(_)));
         let in_epoch = last_epoch == Some(&Record::Epoch(epoch));
         let synced = records.iter().rev().find_map(|record| match record {
@@ -97,7 +113,53 @@ impl Journal {
             records.truncate(synced.unwrap_or(0));
         }
         let unsynced = in_epoch && records.len() > synced.map_or(0, |count| count + 1);
-        Ok((Self { path, epoch, length: records.len() as u64, in_epoch, unsynced, kept_open: None }, records))
+        let (length, first, last) = (records.len() as u64, records.first().cloned(), records.last().cloned());
+        Ok((Self { path, epoch, length, first, last, in_epoch, unsynced, kept_open: None }, records))
+    }
+
+    /// Reads what other nodes have written since this one last looked. It changes nothing on the disk.
+    pub fn follow(&mut self) -> io::Result<News> {
+        self.close();
+        if let Some(records) = self.read_appended()? {
+            self.length += records.len() as u64;
+            if let Some(last) = records.last() {
+                self.unsynced = !matches!(last, Record::Synced(count) if count + 1 >= self.length);
+                self.last = Some(last.clone());
+            }
+            return Ok(News::Appended(records));
+        }
+        let (loaded, mut records) = Self::load(self.path.clone(), self.epoch)?;
+        let known = std::mem::replace(self, loaded);
+        let last_known = (known.length as usize).checked_sub(1).and_then(|last| records.get(last));
+        Ok(match known.first == self.first && known.last.as_ref() == last_known {
+            true => News::Appended(records.split_off(known.length as usize)),
+            false => News::Replaced(records),
+        })
+    }
+
+    /// The records after the known ones, or `None` if it takes all of the journal to tell what can be trusted.
+    fn read_appended(&self) -> io::Result<Option<Vec<Record>>> {
+        let Some(mut file) = File::open(&self.path).ok().filter(|file| self.in_epoch && first_of(file) == self.first)
+        else {
+            return Ok(None);
+        };
+        let mut bytes = Vec::new();
+        file.seek(io::SeekFrom::Start((self.length - 1) * RECORD_BYTES as u64))?;
+        file.read_to_end(&mut bytes)?;
+        let mut records = decode_all(&bytes);
+        let is_continued = records.first() == self.last.as_ref()
+            && !records.iter().any(|record| matches!(record, Record::Epoch(epoch) if *epoch != self.epoch));
+        Ok(is_continued.then(|| records.split_off(1)))
+    }
+
+    /// The first record, which names the journal.
+    pub fn first(&self) -> Option<Record> {
+        self.first.clone()
+    }
+
+    /// The first record of the journal that is at `path` now.
+    pub fn first_at(path: &Path) -> Option<Record> {
+        first_of(&File::open(path).ok()?)
     }
 
     pub fn path(&self) -> &Path {
@@ -114,10 +176,17 @@ impl Journal {
             Some((file, permit)) => (file, Some(permit)),
             None => (self.open()?, DESCRIPTORS.try_acquire().ok()),
         };
-        let opening = [Record::Synced(self.length), Record::Epoch(self.epoch)].into_iter().filter(|_| !self.in_epoch);
-        let bytes: Vec<u8> = opening.chain(records).flat_map(|record| record.encode()).collect();
+        let start = match self.length {
+            0 => Record::Began(NonZeroU64::MIN | getrandom::u64().map_err(io::Error::other)?),
+            length => Record::Synced(length),
+        };
+        let opening = [start, Record::Epoch(self.epoch)].into_iter().filter(|_| !self.in_epoch);
+        let mut records: Vec<Record> = opening.chain(records).collect();
+        let bytes: Vec<u8> = records.iter().flat_map(Record::encode).collect();
         file.write_all_at(&bytes, self.length * RECORD_BYTES as u64)?;
-        self.length += (bytes.len() / RECORD_BYTES) as u64;
+        self.length += records.len() as u64;
+        self.first = self.first.take().or_else(|| records.first().cloned());
+        self.last = records.pop().or(self.last.take());
         (self.in_epoch, self.unsynced) = (true, true);
         self.kept_open = permit.map(|permit| (file, permit));
         Ok(())
@@ -161,8 +230,18 @@ impl Journal {
     pub fn remove(&mut self) {
         self.close();
         let _ = std::fs::remove_file(&self.path);
-        (self.length, self.in_epoch, self.unsynced) = (0, false, false);
+        (self.length, self.first, self.last, self.in_epoch, self.unsynced) = (0, None, None, false, false);
     }
+}
+
+/// The records up to the first that is torn.
+fn decode_all(bytes: &[u8]) -> Vec<Record> {
+    bytes.as_chunks().0.iter().map_while(Record::decode).collect()
+}
+
+fn first_of(file: &File) -> Option<Record> {
+    let mut bytes = [0; RECORD_BYTES];
+    file.read_exact_at(&mut bytes, 0).ok().and_then(|()| Record::decode(&bytes))
 }
 
 #[cfg(test)]

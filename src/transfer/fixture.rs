@@ -153,7 +153,7 @@ impl Fixture {
     }
 
     pub fn cache_file(&self) -> Arc<SparseFile> {
-        SparseFile::load(self.new_path(), Epoch(1)).unwrap()
+        SparseFile::load(self.new_path(), Epoch(1), None).unwrap()
     }
 
     /// The version that `url` has now.

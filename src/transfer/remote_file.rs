@@ -316,6 +316,16 @@ impl RemoteFile {
         self.settle(&mut self.state.lock(), |state| self.clear_fault(state));
     }
 
+    /// Other nodes may have written some bytes.
+    pub fn note_peers_progress(self: &Arc<Self>) {
+        if self.cached.is_shared() {
+            self.advance(|state| {
+                state.was_whole |= self.cached.is_whole();
+                self.report_missing(self.source.everything());
+            });
+        }
+    }
+
     fn check_fetchable(&self, state: &Activity) -> Result<()> {
         match &state.fault {
             // The same version would fail its digest again.

@@ -4,13 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use rangemap::RangeSet;
+
 use super::dispatcher::Grant;
 use super::{Measurement, RemoteFile, Reservation};
-use crate::error::{Cause, Result};
+use crate::error::{Cause, Fault, Result};
 use crate::prefetch::Stage;
 use crate::retry::Retry;
 use crate::scheduler::{AfterFailure, Reader};
-use crate::store::{Generation, Level, SparseFile, replaced};
+use crate::store::{Filling, Generation, Level, Patience, SparseFile, replaced};
 use crate::worker::{Access, Call, Event, Job, Outcome, Piece, Turn, Work};
 
 /// How much a stream writes between updates of the disk's books.
@@ -40,16 +42,9 @@ impl<'a> Transfer<'a> {
         let (mut retry, mut least_missing) = (Retry::within(file.fetcher.retry_for), self.missing_bytes());
         let mut turn = Turn::default();
         while !file.cached.covers(self.range, Level::Written) {
-            if !file.source.validated {
-                // Two responses of such a source cannot be joined.
-                let start_afresh = |cached: &SparseFile| {
-                    cached.drop_unproven();
-                    Ok(())
-                };
-                file.cached.on_disk(start_afresh).await?;
-            }
-            let fault = match file.as_some_holder(|access| self.attempt(access, turn)).await {
-                Ok(ending) => return Ok(ending),
+            let fault = match self.attempt_unless_claimed(turn).await {
+                Ok(Some(ending)) => return Ok(ending),
+                Ok(None) => continue,
                 Err(fault) if !file.is_worth_retrying() => return Err(fault),
                 Err(fault) => fault,
             };
@@ -75,17 +70,52 @@ impl<'a> Transfer<'a> {
         total(&self.file.missing(self.range))
     }
 
-    async fn attempt(&self, access: Access, turn: Turn) -> Result<Ending> {
+    /// Returns `None` after waiting for another node that was fetching some of the range.
+    async fn attempt_unless_claimed(&self, turn: Turn) -> Result<Option<Ending>> {
+        let file = self.file;
+        if let Some(ending) = file.as_some_holder(|access| self.attempt(access, turn)).await? {
+            return Ok(Some(ending));
+        }
+        let mut patience = Patience::default();
+        while file.cached.is_still_claimed(self.to_claim(), &mut patience).await? {
+            file.note_peers_progress();
+            if !file.is_wanted() {
+                return Err(unwanted());
+            }
+        }
+        Ok(None)
+    }
+
+    /// The part of the file that this request may write.
+    fn to_claim(&self) -> RangeSet<u64> {
+        Some(self.range.clone()).filter(|range| !range.is_empty()).into_iter().collect()
+    }
+
+    /// Returns `None` if another node is fetching some of the range.
+    async fn attempt(&self, access: Access, turn: Turn) -> Result<Option<Ending>> {
         let RemoteFile { source, cached, fetcher, context, .. } = &**self.file;
         let listing = self.file.listing().await?;
         let slot = fetcher.workers.slot(Work::Source(&source.url), || context.users()).await;
         if slot.waited && !self.file.is_wanted() {
-            return Err(Cause::Transient.fault("nobody needs it now"));
+            return Err(unwanted());
         }
         let _connection = fetcher.connection(&source.url).await;
-        let size = source.size;
-        let (descriptor, generation) = cached.on_disk(move |cached| cached.open_to_fill(size)).await?;
+        let Some(Filling { file: descriptor, mut generation, claim: _claim }) =
+            cached.claim(source.size, self.to_claim()).await?
+        else {
+            return Ok(None);
+        };
+        self.file.note_peers_progress();
+        if cached.covers(self.range, Level::Written) {
+            return Ok(Some(Ending::Ended));
+        } else if !source.validated {
+            // Two responses of such a source cannot be joined.
+            generation = cached.on_disk(move |cached| cached.start_afresh(generation)).await?;
+        }
         let gaps = self.file.missing(self.range);
+        if cached.generation() != generation {
+            return Err(replaced());
+        }
         let mut reservation = Reservation::empty(context.clone());
         reservation.renew(total(&gaps)).await?;
         let stream = self.grant.request.is_stream;
@@ -117,8 +147,8 @@ impl<'a> Transfer<'a> {
             }
         };
         match outcome {
-            Outcome::NoRanges if !stream => Ok(Ending::IgnoresRanges),
-            Outcome::Done if cached.covers(self.range, Level::Written) => Ok(Ending::Ended),
+            Outcome::NoRanges if !stream => Ok(Some(Ending::IgnoresRanges)),
+            Outcome::Done if cached.covers(self.range, Level::Written) => Ok(Some(Ending::Ended)),
             Outcome::Done => Err(replaced()),
             _ => Err(Call::unexpected()),
         }
@@ -142,6 +172,10 @@ impl<'a> Transfer<'a> {
         file.note_progress();
         Ok(())
     }
+}
+
+fn unwanted() -> Fault {
+    Cause::Transient.fault("nobody needs it now")
 }
 
 fn total(ranges: &[Range<u64>]) -> u64 {

@@ -27,6 +27,7 @@ mod released;
 mod reloading;
 mod running;
 mod scratch;
+mod sharing;
 #[path = "../support/mod.rs"]
 mod support;
 mod traffic;

@@ -147,3 +147,19 @@ fn its_kept_outputs_are_collected_by_their_owner_alone() {
     assert!(node.containers().is_empty());
     assert_eq!(node.origin.requests(), 0);
 }
+
+#[test]
+fn a_spare_cache_that_it_left_is_merged_into_the_one_that_jobs_share() {
+    let Some(node) = Upgraded::start() else { return };
+    let script = format!(
+        "sidefs unmount mnt; unset SIDEFS_MOUNT; export SIDEFS_CACHE_DIR=$PWD/own
+        sidefs run --files file:///mnt/whole#other -- ls other/ > /dev/null; sidefs unmount $(node)
+        mv cache own/spare-7
+        sidefs run {} -- sh -ec 'cmp file $HOME/tree/large; for tree in {}; do diff -r --no-dereference $tree/ $HOME/tree; done'
+        ls own; sidefs container list --json | grep -c '\"id\"'; sidefs cache list --json | grep -c '\"id\"'",
+        node.options("whole"),
+        TREES.join(" "),
+    );
+    assert_eq!(node.sh(&crate::mounting::with_personal_node(&script)).ok(), "v1\n2\n13");
+    assert_eq!(node.origin.bytes_sent(), 0);
+}

@@ -1,7 +1,7 @@
 //! A task under `sidefs run` that does one thing at a time, when the test says so.
 
 use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, ChildStdout, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 
 use super::{Node, Outcome, User};
 
@@ -15,7 +15,12 @@ impl Task {
     #[track_caller]
     pub fn start(node: &Node, user: Option<User>, options: &str) -> Self {
         let script = format!("exec sidefs run {options} -- bash");
-        let mut command = user.map_or_else(|| node.sh(&script), |user| node.sh_as(user, &script));
+        Self::of(user.map_or_else(|| node.sh(&script), |user| node.sh_as(user, &script)))
+    }
+
+    /// `command` must become a `sidefs run` of `bash`.
+    #[track_caller]
+    pub fn of(mut command: Command) -> Self {
         let mut run = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut task = Self { answers: BufReader::new(run.stdout.take().unwrap()), run };
         assert!(task.does("true"), "{:#?}", task.exit());

@@ -10,6 +10,12 @@
 //! The file is opened for each use, so an idle resource holds no descriptor and a deleted file is noticed. Until it
 //! is whole it is one byte longer than its content: a file truncated behind our back and then written further on
 //! would otherwise show zeros.
+//!
+//! Other nodes may write the same file. Then the journal's lock keeps them out too, and whoever takes it first reads
+//! what they have added. The answers from memory may be behind the journal, but never describe another file than the
+//! one that is read.
+
+mod sharing;
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -22,7 +28,10 @@ use parking_lot::Mutex;
 use rangemap::RangeSet;
 use rustix::fs::{Advice, CWD, Mode, OFlags, ResolveFlags};
 
+pub use self::sharing::Filling;
+use super::Peers;
 use super::checksums::{self, Checkpoint};
+use super::coverage::{Coverage, Expected, Generation, Level};
 use super::disk_threads::{DiskThreads, Medium};
 use super::journal::{Epoch, Journal, Record};
 use crate::error::{Cause, Fault, Result};
@@ -31,12 +40,6 @@ use crate::worker::Piece;
 
 /// Copying more than this would keep a thread of the runtime from its other work for too long.
 const MAX_READ_IN_PLACE: u64 = 1 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Level {
-    Written,
-    Proven,
-}
 
 /// What verifying a file found, from the best to the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,74 +51,15 @@ pub enum Condition {
     Rotten,
 }
 
-/// Changes whenever the file is replaced, so that news about the old one is ignored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Generation(u64);
-
 pub struct SparseFile {
     path: PathBuf,
     threads: Arc<DiskThreads>,
+    /// Absent if this node has the cache directory to itself.
+    peers: Option<Arc<Peers>>,
     /// Held for the whole of each change to the file or to `state`, and so across system calls.
     journal: Mutex<Journal>,
     /// Locked after `journal`, and only for moments.
     state: Mutex<Coverage>,
-}
-
-#[derive(Default)]
-struct Coverage {
-    generation: Generation,
-    /// Absent while there is no file.
-    size: Option<u64>,
-    written: RangeSet<u64>,
-    proven: RangeSet<u64>,
-    unproven: Vec<Piece>,
-    closed: bool,
-}
-
-/// What the file on the disk should look like at one moment.
-#[derive(Clone, Copy)]
-struct Expected {
-    generation: Generation,
-    size: u64,
-    whole: bool,
-}
-
-impl Expected {
-    fn length(self) -> u64 {
-        self.size + u64::from(!self.whole)
-    }
-}
-
-impl Coverage {
-    fn replay(records: Vec<Record>) -> Self {
-        let mut state = Self::default();
-        for record in records {
-            match record {
-                Record::Size(size) => state.size = Some(size),
-                Record::Proven(piece) => state.proven.insert(piece.range),
-                Record::Written(piece) => state.unproven.push(piece),
-                Record::Dropped => state.unproven.clear(),
-                Record::Epoch(_) | Record::Synced(_) => {}
-            }
-        }
-        state.unproven.retain(|piece| !state.proven.contains(&piece.range.start));
-        state.written = state.proven.clone();
-        state.written.extend(state.unproven.iter().map(|piece| piece.range.clone()));
-        state
-    }
-
-    fn covers(&self, range: &Range<u64>, level: Level) -> bool {
-        let set = if level == Level::Proven { &self.proven } else { &self.written };
-        range.is_empty() || set.get(&range.start).is_some_and(|held| held.end >= range.end)
-    }
-
-    fn is_whole(&self) -> bool {
-        self.size.is_some_and(|size| self.covers(&(0..size), Level::Proven))
-    }
-
-    fn expected(&self) -> Option<Expected> {
-        Some(Expected { generation: self.generation, size: self.size?, whole: self.is_whole() })
-    }
 }
 
 /// The methods that never block.
@@ -187,7 +131,9 @@ impl SparseFile {
     /// Checks a file that was opened without the journal's lock, and prepares it for reading.
     fn if_as_expected(&self, file: File, expected: Expected) -> Option<File> {
         // The generation changes before a file is replaced, so an unchanged one shows that this is the right file.
-        let is_right = file.metadata().ok()?.len() == expected.length() && self.generation() == expected.generation;
+        let is_right = file.metadata().ok()?.len() == expected.length()
+            && !self.may_be_replaced_by_peer()
+            && self.generation() == expected.generation;
         (is_right && (expected.whole || forbid_read_ahead(&file).is_ok())).then_some(file)
     }
 
@@ -230,11 +176,15 @@ impl SparseFile {
 
 /// The methods that may wait for the disk.
 impl SparseFile {
-    pub fn load(path: PathBuf, epoch: Epoch) -> Result<Arc<Self>> {
+    pub fn load(path: PathBuf, epoch: Epoch, peers: Option<Arc<Peers>>) -> Result<Arc<Self>> {
         let (journal, records) = Journal::load(path.with_added_extension("log"), epoch)?;
         let threads = DiskThreads::of(epoch, path.parent().unwrap_or(&path));
-        let file = Self { path, threads, journal: Mutex::new(journal), state: Mutex::new(Coverage::replay(records)) };
-        file.open_intact(&mut file.journal.lock(), File::options().read(true))?;
+        let mut state = Coverage { journal: journal.first(), ..Coverage::default() };
+        state.apply(records);
+        let file = Self { path, threads, peers, journal: Mutex::new(journal), state: Mutex::new(state) };
+        if file.state.lock().size.is_some() {
+            file.open_intact(&mut *file.lock_journal()?, File::options().read(true))?;
+        }
         Ok(Arc::new(file))
     }
 
@@ -262,10 +212,7 @@ impl SparseFile {
 
     /// Forgets the content, and then deletes it.
     fn reset(&self, journal: &mut Journal) {
-        let mut state = self.state.lock();
-        *state =
-            Coverage { generation: Generation(state.generation.0 + 1), closed: state.closed, ..Coverage::default() };
-        drop(state);
+        self.state.lock().forget();
         journal.remove();
         let _ = std::fs::remove_file(&self.path);
     }
@@ -281,8 +228,13 @@ impl SparseFile {
         }
     }
 
-    fn log(&self, journal: &mut Journal, records: impl IntoIterator<Item = Record>) -> Result<()> {
-        self.reset_if_lost(journal.append(records), journal)
+    /// Stores `records`, and then takes them in.
+    fn log(&self, journal: &mut Journal, records: impl IntoIterator<Item = Record> + Clone) -> Result<()> {
+        self.reset_if_lost(journal.append(records.clone()), journal)?;
+        let mut state = self.state.lock();
+        state.journal = journal.first();
+        state.apply(records);
+        Ok(())
     }
 
     fn create(&self, journal: &mut Journal) -> Result<File> {
@@ -290,7 +242,7 @@ impl SparseFile {
         if state.closed {
             return Err(evicted());
         }
-        state.generation.0 += 1;
+        state.next_generation();
         let is_first = state.size.is_none();
         drop(state);
         let create = || fs_err::OpenOptions::new().read(true).write(true).create_new(true).open(&self.path);
@@ -304,71 +256,61 @@ impl SparseFile {
 
     /// Opens the file to be filled piece by piece, making it if need be.
     pub fn open_to_fill(&self, size: u64) -> Result<(File, Generation)> {
-        let journal = &mut *self.journal.lock();
+        let journal = &mut *self.lock_journal()?;
+        Ok((self.open_or_create(journal, size)?, self.generation()))
+    }
+
+    fn open_or_create(&self, journal: &mut Journal, size: u64) -> Result<File> {
         let existing = self.open_intact(journal, File::options().read(true).write(true))?;
         if let Some(file) = existing.filter(|_| self.state.lock().size == Some(size)) {
-            return Ok((file, self.generation()));
+            return Ok(file);
         }
         let file = self.create(journal)?;
         file.set_len(size + 1)?;
-        journal.append([Record::Size(size)])?;
-        self.state.lock().size = Some(size);
-        Ok((file, self.generation()))
+        self.log(journal, [Record::Size(size)]).map(|()| file)
     }
 
     /// Starts a new file that is written in one go and then [adopted](Self::adopt).
     pub fn open_empty(&self) -> Result<(File, Generation)> {
-        let journal = &mut *self.journal.lock();
-        Ok((self.create(journal)?, self.generation()))
+        let journal = &mut *self.lock_journal()?;
+        let file = self.create(journal)?;
+        if self.is_shared() {
+            // Only by its journal can this file be told from one that another node starts in its place.
+            self.log(journal, [])?;
+        }
+        Ok((file, self.generation()))
     }
 
     pub fn adopt(&self, generation: Generation, whole: Piece) -> Result<()> {
-        let journal = &mut *self.journal.lock();
+        let journal = &mut *self.lock_journal()?;
         let size = whole.range.end;
         if self.generation() != generation || std::fs::metadata(&self.path).ok().map(|file| file.len()) != Some(size) {
             return Err(replaced());
         }
-        journal.append([Record::Size(size)].into_iter().chain((size > 0).then_some(Record::Proven(whole))))?;
+        self.log(journal, [Record::Size(size)].into_iter().chain((size > 0).then_some(Record::Proven(whole))))?;
         journal.close();
-        let mut state = self.state.lock();
-        state.size = Some(size);
-        state.proven.extend((size > 0).then_some(0..size));
-        state.written = state.proven.clone();
         Ok(())
     }
 
     pub fn wrote(&self, generation: Generation, piece: Piece) -> Result<()> {
-        let journal = &mut *self.journal.lock();
+        let journal = &mut *self.lock_journal()?;
         if self.generation() != generation {
             return Err(replaced());
         }
-        if !piece.range.is_empty() {
-            self.log(journal, [Record::Written(piece.clone())])?;
-            let mut state = self.state.lock();
-            state.written.insert(piece.range.clone());
-            state.unproven.push(piece);
-        }
-        Ok(())
+        if piece.range.is_empty() { Ok(()) } else { self.log(journal, [Record::Written(piece)]) }
     }
 
     /// Records that `pieces` are the pinned version. They need not have been reported to [`Self::wrote`].
     pub fn prove(&self, generation: Generation, pieces: &[Piece]) -> Result<()> {
-        let journal = &mut *self.journal.lock();
+        let journal = &mut *self.lock_journal()?;
         if self.generation() != generation {
             return Err(replaced());
         }
         let file = self.open_intact(journal, File::options().write(true))?.ok_or_else(replaced)?;
-        let pieces = || pieces.iter().filter(|piece| !piece.range.is_empty());
-        self.log(journal, pieces().cloned().map(Record::Proven))?;
-        let mut guard = self.state.lock();
-        let state = &mut *guard;
-        for piece in pieces() {
-            state.written.insert(piece.range.clone());
-            state.proven.insert(piece.range.clone());
-        }
-        state.unproven.retain(|piece| !state.proven.contains(&piece.range.start));
-        let whole = state.expected().filter(|expected| expected.whole);
-        drop(guard);
+        // Another node may have proven the same pieces meanwhile.
+        let new = pieces.iter().filter(|piece| !self.covers(&piece.range, Level::Proven));
+        self.log(journal, new.cloned().map(Record::Proven).collect::<Vec<_>>())?;
+        let whole = self.state.lock().expected().filter(|expected| expected.whole);
         if let Some(whole) = whole {
             journal.close();
             file.set_len(whole.size)?;
@@ -378,13 +320,25 @@ impl SparseFile {
 
     /// Transfers in flight lose their generation too, since they may hold the same doubtful bytes.
     pub fn drop_unproven(&self) {
-        let journal = &mut *self.journal.lock();
-        if self.has_unproven() && self.log(journal, [Record::Dropped]).is_err() {
-            self.reset(journal);
+        // Where this fails the bytes stay unproven, and their proof fails as the last one did.
+        let _ = self.lock_journal().and_then(|mut journal| self.log_drop(&mut journal));
+    }
+
+    /// As [`Self::drop_unproven`], for the transfer that has opened `generation`. Returns the one that it goes on with.
+    pub fn start_afresh(&self, generation: Generation) -> Result<Generation> {
+        let journal = &mut *self.lock_journal()?;
+        if self.generation() != generation {
+            return Err(replaced());
         }
-        let mut state = self.state.lock();
-        (state.written, state.unproven) = (state.proven.clone(), Vec::new());
-        state.generation.0 += 1;
+        self.log_drop(journal).map(|()| self.generation())
+    }
+
+    fn log_drop(&self, journal: &mut Journal) -> Result<()> {
+        if !self.has_unproven() {
+            self.state.lock().next_generation();
+            return Ok(());
+        }
+        self.log(journal, [Record::Dropped]).inspect_err(|_| self.reset(journal))
     }
 
     /// Returns `None` unless `range` is there.
@@ -394,7 +348,7 @@ impl SparseFile {
             return Ok(Some(file));
         }
         // Either a change is under way or the file is damaged. Under the lock it can only be the second.
-        let journal = &mut *self.journal.lock();
+        let journal = &mut *self.lock_journal()?;
         let Some(expected) = self.expected_with(range, level)? else { return Ok(None) };
         let file = self.open_intact(journal, File::options().read(true))?;
         file.iter().filter(|_| !expected.whole).try_for_each(forbid_read_ahead)?;
@@ -410,7 +364,9 @@ impl SparseFile {
     pub fn clear(&self) {
         // Freeing a large file takes a while. The open descriptor puts that off until the lock is released.
         let _last_reference = File::open(&self.path);
-        self.reset(&mut self.journal.lock());
+        if let Ok(mut journal) = self.lock_journal() {
+            self.reset(&mut journal);
+        }
     }
 
     /// Removes the file for good.
@@ -428,7 +384,7 @@ impl SparseFile {
         let generation = self.generation();
         let Some(count) = self.journal.lock().unsynced() else { return Ok(()) };
         let synced = sync_file(&self.path);
-        let mut journal = self.journal.lock();
+        let mut journal = self.lock_journal()?;
         if self.generation() != generation {
             return Ok(());
         }
@@ -445,7 +401,7 @@ impl SparseFile {
 
     /// Checks every proven byte on the disk against the CRC it was written with. A file that fails is cleared.
     pub fn verify(&self) -> Result<Condition> {
-        let mut journal = self.journal.lock();
+        let mut journal = self.lock_journal()?;
         let existed = self.state.lock().size.is_some();
         let Some(file) = self.open_intact(&mut journal, File::options().read(true))? else {
             return Ok(if existed { Condition::Lost } else { Condition::Intact });
@@ -464,7 +420,7 @@ impl SparseFile {
             return Ok(Condition::Intact);
         }
         // The generation would not tell whether the file has been replaced, since dropping unproven bytes changes it too.
-        let journal = &mut *self.journal.lock();
+        let journal = &mut *self.lock_journal()?;
         if !self.path.metadata().is_ok_and(|now| now.ino() != inode) {
             self.reset(journal);
         }
@@ -525,7 +481,7 @@ mod tests {
 
     fn fresh() -> (tempfile::TempDir, Arc<SparseFile>) {
         let directory = tempfile::tempdir().unwrap();
-        let file = SparseFile::load(directory.path().join("raw"), Epoch(1)).unwrap();
+        let file = SparseFile::load(directory.path().join("raw"), Epoch(1), None).unwrap();
         (directory, file)
     }
 
@@ -560,7 +516,7 @@ mod tests {
         for (name, offset) in [("raw", 0), ("raw", 4097), ("raw", SIZE - 1), ("raw.log", 130)] {
             let (directory, file) = fresh();
             [4097..SIZE, 0..7, 7..4097].into_iter().for_each(|range| put(&file, range));
-            let file = SparseFile::load(file.path.clone(), Epoch(1)).unwrap();
+            let file = SparseFile::load(file.path.clone(), Epoch(1), None).unwrap();
             assert!(file.is_whole() && file.verify().unwrap() == Condition::Intact);
             let mut bytes = std::fs::read(directory.path().join(name)).unwrap();
             bytes[offset as usize] ^= 1;

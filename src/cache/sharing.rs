@@ -1,0 +1,138 @@
+//! Keeping the catalog true while other nodes make, hold and evict resources in the same directories.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use tokio::sync::OwnedMutexGuard;
+
+use super::account::Account;
+use super::news::News;
+use super::seat::Pin;
+use super::{Cache, Disk, Resource, record};
+use crate::error::Result;
+use crate::store::{Claim, Condition};
+
+impl Cache {
+    /// Waits until nobody else is making the resource with this key, here or on another node.
+    pub(super) async fn take_turn(&self, key: &str) -> (OwnedMutexGuard<()>, Option<Claim>) {
+        let own = self.turns.take(key).await;
+        match self.disks.answering().find_map(|disk| disk.peers.clone()) {
+            // Without the turn there may be a second copy, which is better than none.
+            Some(peers) => (own, peers.take_turn(key).await.ok()),
+            None => (own, None),
+        }
+    }
+
+    /// Returns `None` if another node has evicted the resource.
+    pub(super) fn keep_from_peers(&self, resource: &Resource) -> Option<Pin> {
+        let (disk, id) = (resource.account.disk(), &resource.record.id);
+        let pin = Pin::new(&disk, id)?;
+        if disk.seat.is_some() && resource.account.holders() == 0 {
+            if !disk.resource_file(id, "json").exists() {
+                return None;
+            }
+            let id = id.clone();
+            disk.in_background(move |disk| disk.announce(News::Changed, &id));
+        }
+        Some(pin)
+    }
+
+    /// Call it once the containers have their holds back.
+    pub fn release_inherited_holds(&self) -> Result<()> {
+        self.disks.iter().flat_map(|disk| &disk.seat).try_for_each(|seat| seat.release_inherited())
+    }
+
+    /// As [`Self::read_news`], without blocking the calling thread.
+    pub(super) async fn await_news(self: &Arc<Self>) -> Result<()> {
+        let cache = self.clone();
+        if self.disks.iter().any(|disk| disk.seat.is_some()) {
+            tokio::task::spawn_blocking(move || cache.read_news()).await?;
+        }
+        Ok(())
+    }
+
+    /// Takes in what other nodes have done so far. This waits for the disks.
+    pub fn read_news(self: &Arc<Self>) {
+        for (disk, seat) in self.disks.answering().filter_map(|disk| Some((disk, disk.seat.as_ref()?))) {
+            let mut unread = seat.bulletin.unread();
+            let mut items = std::mem::take(&mut unread.items);
+            if unread.has_gap {
+                items.extend(self.changed_unannounced(disk).into_iter().map(|id| (News::Changed, id)));
+            }
+            let mut seen = HashSet::new();
+            let changed: Vec<&String> = items.iter().rev().map(|(_, id)| id).filter(|id| seen.insert(*id)).collect();
+            let gone: Vec<_> = changed.into_iter().rev().filter_map(|id| self.look_again(disk, id)).collect();
+            // What follows waits for the kernel, which no new container should have to.
+            drop(unread);
+            gone.iter().for_each(|resource| _ = self.evict(resource));
+            for resource in items.iter().filter(|(news, _)| *news == News::Rotten).filter_map(|(_, id)| self.by_id(id))
+            {
+                self.settle_condition(&resource, Condition::Rotten);
+            }
+        }
+    }
+
+    /// The ids that are on the disk or in the catalog, but not in both.
+    fn changed_unannounced(&self, disk: &Arc<Disk>) -> Vec<String> {
+        let names = std::fs::read_dir(disk.resources()).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        let stored: HashSet<_> =
+            names.filter_map(|name| Some(name.to_str()?.strip_suffix(".json")?.to_owned())).collect();
+        let known: HashSet<_> = self.resources_on(disk).map(|resource| resource.record.id.clone()).collect();
+        stored.symmetric_difference(&known).cloned().collect()
+    }
+
+    /// Brings one resource up to date. Returns it if it has been evicted.
+    fn look_again(self: &Arc<Self>, disk: &Arc<Disk>, id: &str) -> Option<Arc<Resource>> {
+        let resource = match self.by_id(id) {
+            Some(known) if !known.has_record() => return Some(known),
+            Some(known) => known,
+            None => self.add_found(disk, id)?,
+        };
+        resource.follow_peers();
+        self.catalog.set_held_elsewhere(resource.record.serial, disk.is_held_by_peer(id));
+        None
+    }
+
+    fn add_found(self: &Arc<Self>, disk: &Arc<Disk>, id: &str) -> Option<Arc<Resource>> {
+        // A resource that this node is still making is not in the catalog either.
+        let record = record::load(disk, id, 0).ok().flatten().filter(|_| !disk.is_pinned_here(id))?.record;
+        let account = Account::new(self, disk.clone(), &record, 0);
+        let resource = Arc::new(Resource::new(record, account));
+        if !self.catalog.insert_found(resource.clone()) {
+            return None;
+        }
+        self.observer.get().iter().for_each(|observer| observer.added(&resource));
+        Some(resource)
+    }
+
+    /// Catches up on what is never announced: how far other nodes have come with what they hold, and their deaths.
+    pub fn look_at_peers_holds(&self) {
+        for resource in self.catalog.held_elsewhere().iter().filter(|it| !it.account.disk().is_stalled()) {
+            resource.follow_peers();
+            if !resource.account.disk().is_held_by_peer(&resource.record.id) {
+                self.catalog.set_held_elsewhere(resource.record.serial, false);
+                if !resource.has_record() {
+                    self.evict(resource);
+                }
+            }
+        }
+    }
+}
+
+impl Resource {
+    pub fn is_held_anywhere(&self) -> bool {
+        self.account.holders() > 0 || self.account.disk().is_held_by_peer(&self.record.id)
+    }
+
+    fn has_record(&self) -> bool {
+        self.account.disk().resource_file(&self.record.id, "json").try_exists().unwrap_or(true)
+    }
+
+    /// Takes in what other nodes have written of it. This waits for the disk.
+    pub(super) fn follow_peers(&self) {
+        if self.account.disk().seat.is_some() {
+            self.loaded().iter().flat_map(|content| content.cache_files()).for_each(|file| _ = file.follow());
+            self.account.quota.measure();
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Filling one cache file together with other nodes.
+//!
+//! Each claims a range before it writes there, by a lock on that range of the file itself. Whatever may still write
+//! through the descriptor therefore keeps the claim. A stopped node's claim cannot be taken from it, since it may go on
+//! writing at any time, so the whole file is begun anew and the old one is left to it.
+
+use std::fs::File;
+use std::ops::{Deref, DerefMut};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use parking_lot::MutexGuard;
+use rangemap::RangeSet;
+
+use super::SparseFile;
+use crate::error::Result;
+use crate::store::journal::{Journal, News};
+use crate::store::range_lock::{Lock, is_locked};
+use crate::store::{Claim, Generation, Patience};
+
+/// A cache file that is open for writing some ranges.
+pub struct Filling {
+    pub file: File,
+    pub generation: Generation,
+    /// It must be kept until what was written is in the journal.
+    pub claim: Claim,
+}
+
+/// A journal that no other thread or node changes.
+pub(super) struct LockedJournal<'a> {
+    _against_peers: Option<File>,
+    journal: MutexGuard<'a, Journal>,
+}
+
+impl Deref for LockedJournal<'_> {
+    type Target = Journal;
+
+    fn deref(&self) -> &Journal {
+        &self.journal
+    }
+}
+
+impl DerefMut for LockedJournal<'_> {
+    fn deref_mut(&mut self) -> &mut Journal {
+        &mut self.journal
+    }
+}
+
+impl SparseFile {
+    /// Takes the journal's lock, with all that other nodes have done taken in.
+    pub(super) fn lock_journal(&self) -> Result<LockedJournal<'_>> {
+        let mut journal = self.journal.lock();
+        let _against_peers = self.peers.as_ref().map(|peers| peers.lock(&self.path)).transpose()?;
+        self.take_in_news(&mut journal).map(|()| LockedJournal { _against_peers, journal })
+    }
+
+    fn take_in_news(&self, journal: &mut Journal) -> Result<()> {
+        if self.is_shared() {
+            let (news, mut state) = (journal.follow()?, self.state.lock());
+            if matches!(news, News::Replaced(_)) {
+                state.forget();
+            }
+            let (News::Appended(records) | News::Replaced(records)) = news;
+            state.journal = journal.first();
+            state.apply(records);
+        }
+        Ok(())
+    }
+
+    /// A journal is removed before its file is, so one that is still the same shows that the file is too.
+    pub(super) fn may_be_replaced_by_peer(&self) -> bool {
+        self.is_shared() && {
+            let found = Journal::first_at(&self.marker("log"));
+            found != self.state.lock().journal
+        }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.peers.is_some()
+    }
+
+    /// Takes in what other nodes have done to the file. This waits for the disk, but for none of them.
+    pub fn follow(&self) -> Result<()> {
+        if self.is_shared() { self.take_in_news(&mut self.journal.lock()) } else { Ok(()) }
+    }
+
+    /// As [`Self::marker`], for a fact about this node alone.
+    pub fn own_marker(&self, extension: &str) -> PathBuf {
+        let marker = self.marker(extension);
+        self.peers.as_ref().zip(marker.file_name()).map_or(marker.clone(), |(peers, name)| peers.own.join(name))
+    }
+
+    /// Waits until no other running node is making this file, which is written in one go.
+    pub async fn take_turn(&self) -> Result<Claim> {
+        match &self.peers {
+            Some(peers) => peers.take_turn(&self.path.file_name().unwrap_or_default().to_string_lossy()).await,
+            None => Ok(Claim::default()),
+        }
+    }
+
+    /// Opens a file of `size` bytes to write `ranges`. Returns `None` if another node is writing some of them.
+    /// Afterwards more may be known to be written than before, and that must be left alone.
+    pub async fn claim(self: &Arc<Self>, size: u64, ranges: RangeSet<u64>) -> Result<Option<Filling>> {
+        let open = move |this: &Self| {
+            let journal = &mut *this.lock_journal()?;
+            let (file, generation) = (this.open_or_create(journal, size)?, this.generation());
+            if !this.is_shared() {
+                return Ok(Some(Filling { file, generation, claim: Claim::default() }));
+            }
+            for range in ranges {
+                if !Lock::Exclusive.try_set(&file, &range)? {
+                    return Ok(None);
+                }
+            }
+            let claim = Claim::new(file.try_clone()?, this.path.clone(), this.threads.clone());
+            Ok(Some(Filling { file, generation, claim }))
+        };
+        self.on_disk(open).await
+    }
+
+    /// Takes in what other nodes have done, and returns whether one is still writing some of `ranges`. If so, it first
+    /// waits until it is time to ask again.
+    pub async fn is_still_claimed(self: &Arc<Self>, ranges: RangeSet<u64>, patience: &mut Patience) -> Result<bool> {
+        let so_far = *patience;
+        let look = move |this: &Self| {
+            let heartbeat = this.claimants_heartbeat(&ranges)?;
+            if heartbeat.is_some_and(|heartbeat| so_far.is_spent_at(heartbeat)) {
+                let journal = &mut *this.lock_journal()?;
+                // Another of those who wait may have been first.
+                if this.claimants_heartbeat(&ranges)? == heartbeat {
+                    let path = &*this.path.to_string_lossy();
+                    tracing::warn!(path, "another job is stopped while it writes a cache file, which is begun anew");
+                    this.reset(journal);
+                }
+            }
+            this.follow().map(|()| heartbeat)
+        };
+        let Some(heartbeat) = self.on_disk(look).await? else { return Ok(false) };
+        patience.pause(heartbeat).await;
+        Ok(true)
+    }
+
+    /// The latest sign of life of the nodes that write this file, if one of them has claimed some of `ranges`.
+    fn claimants_heartbeat(&self, ranges: &RangeSet<u64>) -> Result<Option<SystemTime>> {
+        let Ok(file) = File::open(&self.path) else { return Ok(None) };
+        for range in ranges.iter() {
+            if is_locked(&file, range)? {
+                return Ok(Some(file.metadata()?.modified()?));
+            }
+        }
+        Ok(None)
+    }
+}
