@@ -33,7 +33,14 @@ impl NodeDirectory {
     pub fn claim(path: &Path) -> Result<Option<Self>> {
         let deadline = Instant::now() + HANDOVER_TIMEOUT;
         loop {
-            let lock = File::options().append(true).create(true).mode(0o600).open(path.join(LOCK))?;
+            let lock = match File::options().append(true).create(true).mode(0o600).open(path.join(LOCK)) {
+                // Whoever had a personal node's directory last has removed it.
+                Err(error) if error.kind() == io::ErrorKind::NotFound && Instant::now() < deadline => {
+                    fs_err::create_dir_all(path)?;
+                    continue;
+                }
+                opened => opened?,
+            };
             match lock.try_lock() {
                 // A node that leaves removes its lock file, so this one must still be in place.
                 Ok(()) if path.join(LOCK).metadata().ok().map(|it| it.ino()) == Some(lock.metadata()?.ino()) => {
@@ -97,6 +104,18 @@ impl Drop for NodeDirectory {
 /// Removes what a node that was killed left in `path`. False if there was nothing.
 pub fn clear_dead(path: &Path) -> Result<bool> {
     Ok(path.join(LOCK).exists() && NodeDirectory::claim(path)?.is_some())
+}
+
+/// Removes the directories, with their mounts, of the personal nodes beside `own` that were killed with their jobs.
+pub(super) fn clear_dead_beside(own: &Path) {
+    let others = own.parent().and_then(|parent| parent.read_dir().ok()).into_iter().flatten().flatten();
+    for path in others.map(|entry| entry.path()) {
+        // Asking a live node whether it is there would keep it from leaving when idle.
+        let is_unlocked = File::open(path.join(LOCK)).is_ok_and(|lock| lock.try_lock_shared().is_ok());
+        if is_unlocked && clear_dead(&path).unwrap_or(false) {
+            let _ = std::fs::remove_dir(path);
+        }
+    }
 }
 
 /// The sysfs file that holds a mount's read-ahead.

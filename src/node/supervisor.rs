@@ -11,7 +11,7 @@ use fuser::Notifier;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 
-use super::mounts::NodeDirectory;
+use super::mounts::{NodeDirectory, clear_dead_beside};
 use super::{Settings, caches, start_logging, stop_signals};
 use crate::cache::Disk;
 use crate::container::GUARD_TIMEOUT;
@@ -110,6 +110,10 @@ pub fn run(mut settings: Settings, own_log: bool, ready: impl FnOnce()) -> Resul
             stop.request();
         }
     });
+    if supervisor.settings.personal {
+        let own = supervisor.directory.path.clone();
+        std::thread::spawn(move || clear_dead_beside(&own));
+    }
     let waiting_clients = supervisor.keep_serving(ready);
     let (personal, path) = (supervisor.settings.personal, supervisor.directory.path.clone());
     drop(supervisor);

@@ -13,7 +13,7 @@ const IN_THE_GUEST: &str = "scratch:: older_kernel::on_any_kernel:: reloading::a
     recovery::readers recovery::no_call_fails archives::links mounting::unmount running::streams";
 const IMITATION: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/servers/older-kernel/imitate.c");
 const IN_THE_IMITATION: &str = "scratch:: older_kernel::on_any_kernel:: reloading:: recovery:: verdicts:: running:: \
-    lifecycle:: mounting:: users:: profiles:: archives::every_member archives::links";
+    lifecycle:: mounting:: sharing:: users:: profiles:: archives::every_member archives::links";
 
 /// Both programs keep their paths, since the tests know the binary by its own. `fusermount3 -u` reads `mtab`.
 const MAKE_DISK: &str = r#"

@@ -273,3 +273,15 @@ fn no_job_reads_a_wrong_byte_whatever_the_others_do() {
     }
     jobs.sh(0, "sidefs cache verify").ok();
 }
+
+#[test]
+fn the_mounts_of_a_killed_job_are_cleared_by_the_next() {
+    let jobs = Jobs::new(Quirks::default(), "");
+    let (status, processes) = (jobs.status(1), jobs.processes(1));
+    processes.iter().for_each(|it| signal(*it, Signal::KILL));
+    let has_ended = |pid: &i64| std::fs::read_dir(format!("/proc/{pid}/fd")).map_or(0, Iterator::count) == 0;
+    eventually("the node has died", || processes.iter().all(has_ended));
+    jobs.status(2);
+    let is_cleared = format!("! grep {0} /proc/mounts && ! test -e {0}", status["mount"]);
+    eventually("its directory is gone", || jobs.sandbox.sh(&is_cleared).run().code == 0);
+}
