@@ -277,3 +277,39 @@ fn other_jobs_are_untouched_and_only_the_health_check_drains_a_node() {
     eventually("only the broken node is drained", || cluster.node_states() == "idle drained");
     assert_eq!(cluster.sh("sinfo --noheader --list-reasons --format %E").ok(), "sidefs");
 }
+
+/// Each `slurmd` has its own process and mount namespaces, but the two share their disks, as two jobs of one machine do.
+#[test]
+fn without_an_administrator_a_users_jobs_share_one_download_and_outlive_each_other() {
+    const SIZE: usize = 4 << 20;
+    let Some(cluster) = Cluster::start() else { return };
+    cluster.wrap_hook("task-prolog", "true");
+    // Slurm tracks processes by their parents here, and so misses a node that a control group would include.
+    cluster.wrap_hook("epilog", &format!("kill -9 $(cat {}/$SLURM_JOB_ID.pids); true", cluster.sh("pwd").ok()));
+    cluster.nodes.iter().for_each(|node| drop(node.sh("sidefs unmount mnt").ok()));
+    let url = cluster.origin.put("data", random_bytes(SIZE, 1));
+    cluster.login.write("expected", random_bytes(SIZE, 1));
+    let job = format!(
+        r#"#!/bin/sh -e
+        unset SIDEFS_MOUNT
+        sidefs status --json | sed -n 's/.*pid": \([0-9]*\).*/\1/p' > $SLURM_JOB_ID.pids
+        sidefs run --files {url} -- sh -c 'touch $HOME/$SLURM_JOB_ID.runs; cmp data $HOME/../expected'; echo same"#
+    );
+    cluster.login.write("job", job);
+    let start = |node: &str| cluster.sh(&format!("sbatch --parsable -w {node} -o {node}.out ../job")).ok();
+
+    let halt = cluster.origin.halt_halfway("data");
+    let first = start("n0");
+    eventually("the first job fetches", || halt.files() > 0);
+    let second = start("n1");
+    eventually("the second job runs", || cluster.sh(&format!("test -e {second}.runs")).run().code == 0);
+    let sent = cluster.origin.bytes_sent();
+    cluster.sh(&format!("scancel {first}")).ok();
+    eventually("the first job is gone", || cluster.sh("squeue --noheader --format %A").ok() == second);
+    drop(halt);
+    cluster.settle();
+    assert_eq!(cluster.sh("cat n1.out; find .cache -name '*.raw' | wc -l").ok(), "same\n1");
+    assert!(sent <= SIZE as u64, "{sent}");
+    assert_eq!(cluster.origin.traffic(|| drop((start("n0"), cluster.settle()))).1, 0);
+    assert_eq!(cluster.sh("cat n0.out").ok(), "same");
+}
