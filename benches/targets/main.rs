@@ -21,6 +21,7 @@ mod environment;
 #[path = "../../tests/sources/hadoop_cluster.rs"]
 mod hadoop_cluster;
 mod inputs;
+mod jobs;
 mod kills;
 mod links;
 mod measure;
@@ -62,6 +63,8 @@ const SECTIONS: &[Section] = &[
     ("spark", "trees/spark", spark::start),
     ("warm-env", "env.{tgz,zip}", warm::environment),
     ("warm-file", "big", warm::whole_file),
+    ("warm-rootless", "env.{tgz,zip} big", warm::rootless),
+    ("jobs", "env.{tgz,zip}", jobs::together),
     ("neighbours", "env.{tgz,zip} trees/{env,entries}", neighbours::cached_reads),
     ("start", "", node::start),
     ("scratch", "", node::scratch),
@@ -74,6 +77,16 @@ const SECTIONS: &[Section] = &[
     ("s3-prefix", "trees/entries", sources::s3_prefix),
     ("yarn", "env.tgz", yarn::first_line),
 ];
+
+/// Lets `work` start rootless nodes. It gets a thread, so that later sections keep the machine's own mounts.
+fn without_passthrough(work: impl FnOnce() + Send) {
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            support::private_mounts_with_fuse();
+            work();
+        });
+    });
+}
 
 fn main() {
     let directory = std::env::var_os("SIDEFS_BENCH_INPUTS").expect("run this through `scripts/bench`");

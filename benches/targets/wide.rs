@@ -7,7 +7,7 @@ mod ways;
 use std::time::Duration;
 
 use crate::measure::Target;
-use crate::support::{Link, private_mounts_with_fuse};
+use crate::support::Link;
 use crate::{Inputs, Section};
 use comparison::{compare, print_growth};
 use ways::*;
@@ -54,8 +54,6 @@ struct Case {
     link: Option<Link>,
     passes: Passes,
     goal: Option<Goal>,
-    /// What the warm pass must reach, against the local disk.
-    warm_target: Option<Target>,
 }
 
 /// What sidefs's cold pass must reach. Without one, it is only shown beside the fastest peer.
@@ -68,7 +66,7 @@ struct Goal {
 }
 
 const fn case(title: &'static str, input: &'static str, ways: &'static [Way], work: &'static str) -> Case {
-    Case { title, input, work, ways, link: Some(Link::STORE), passes: Passes::Both, goal: None, warm_target: None }
+    Case { title, input, work, ways, link: Some(Link::STORE), passes: Passes::Both, goal: None }
 }
 
 impl Case {
@@ -163,12 +161,11 @@ const SMALL_SCRATCH: Case = Case {
     )
 };
 
-const WITHOUT_PASSTHROUGH: Option<Target> = Some(Target::Within(1.15));
 const ROOTLESS_ENV: Case = Case { ways: &[LOCAL_TREE, PIPE, TGZ.rootless(), ZIP.rootless()], ..ENV };
 const ROOTLESS: &[Case] = &[
     Case {
         goal: Some(Goal { peer: PIPE, time: Target::Faster(2.2), requests_each: None }),
-        warm_target: WITHOUT_PASSTHROUGH,
+        passes: Passes::Cold,
         ..ROOTLESS_ENV
     },
     Case {
@@ -176,7 +173,7 @@ const ROOTLESS: &[Case] = &[
         work: "find data/ -type f -exec cksum {} + | sort | cksum",
         ..ROOTLESS_ENV
     },
-    Case { ways: &[LOCAL_FILES, RCLONE_COPY, FILES.rootless()], warm_target: WITHOUT_PASSTHROUGH, ..BIG },
+    Case { ways: &[LOCAL_FILES, RCLONE_COPY, FILES.rootless()], passes: Passes::Cold, ..BIG },
 ];
 
 fn each(inputs: &Inputs, cases: &[Case]) {
@@ -190,12 +187,6 @@ fn tenfold(inputs: &Inputs, title: &'static str, input: &'static str, whole: Cas
     print_growth(&compare(inputs, &tenth), &compare(inputs, &whole));
 }
 
-/// In a thread, so that later sections keep the machine's own mounts.
 fn with_rootless_nodes(inputs: &Inputs, cases: &[Case]) {
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            private_mounts_with_fuse();
-            each(inputs, cases);
-        });
-    });
+    crate::without_passthrough(|| each(inputs, cases));
 }

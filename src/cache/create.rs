@@ -6,10 +6,9 @@ use super::account::Account;
 use super::catalog::Inserted;
 use super::check::{Checked, key};
 use super::holders::Holder;
-use super::news::News;
 use super::resolve::Extent;
 use super::resource::listing_json;
-use super::seat::Pin;
+use super::seat::{Pin, Subject};
 use super::{Cache, Disk, Hold, Record, Requester, Resource, record};
 use crate::error::{Fault, Result};
 use crate::resource::{Declaration, FetchMode, check_digest};
@@ -169,13 +168,15 @@ pub(super) struct Draft {
     uid: u32,
     /// Taken by the first hold.
     pin: Option<Pin>,
+    _against_sweeps: Pin,
 }
 
 impl Draft {
     /// This waits for the disk.
     pub fn start(cache: &Arc<Cache>, disk: &Arc<Disk>, record: &Record, uid: u32) -> Result<Self> {
-        let pin = Pin::new(disk, &record.id).ok_or_else(|| Fault::other("a new resource cannot be locked"))?;
-        let draft = Self { account: Account::new(cache, disk.clone(), record, 0), uid, pin: Some(pin) };
+        let pin = |subject| Pin::new(disk, subject).ok_or_else(|| Fault::other("a new resource cannot be locked"));
+        let (pin, _against_sweeps) = (Some(pin(Subject::Resource(record.serial))?), pin(Subject::Draft(&record.id))?);
+        let draft = Self { account: Account::new(cache, disk.clone(), record, 0), uid, pin, _against_sweeps };
         draft.account.quota.charge(uid);
         cache.serials.lease(record.serial, disk, &cache.disks)?;
         cache.find_inodes(disk, uid).map(|()| draft)
@@ -184,7 +185,7 @@ impl Draft {
     /// Adds the resource to the cache, with its first holder.
     pub fn publish(mut self, cache: &Arc<Cache>, resource: Resource, access: &Access, fetch: FetchMode) -> Hold {
         let pin = self.pin.take().unwrap_or_default();
-        self.account.disk().announce(News::Changed, &resource.record.id);
+        self.account.disk().announce(&resource.record.id);
         let resource = Arc::new(resource);
         let Inserted { id, is_new_namespace } = cache.catalog.insert_held(resource.clone(), Holder::new(access, fetch));
         // Only the listings of `archives/` are cached, and a plain file shows in them only through a new namespace.

@@ -111,7 +111,8 @@ impl Disk {
         let epoch = seat.as_ref().map_or_else(|| current_epoch(&root), Seat::epoch)?;
         let home = seat::home_of(&root, seat.as_ref().map_or(0, |seat| seat.number));
         let threads = DiskThreads::of(epoch, &root);
-        let peers = Peers { locks: root.join("turns"), own: home.clone(), threads: threads.clone() };
+        let peers =
+            Peers { locks: root.join("locks"), turns: root.join("turns"), own: home.clone(), threads: threads.clone() };
         let space = rustix::fs::statvfs(&root)?;
         let floor = config.min_free.map_or(DEFAULT_FLOOR.min(space.f_blocks * space.f_frsize / 20), |floor| floor.0);
         let device = root.metadata()?.dev();
@@ -149,11 +150,6 @@ impl Disk {
     /// This waits for the disk.
     pub(super) fn load_content(&self, id: &str, extension: &str) -> Result<Arc<SparseFile>> {
         SparseFile::load(self.resource_file(id, extension), self.epoch, self.peers.clone())
-    }
-
-    /// Whether this is the node that scrubs the directory. Of those that share it, one is enough.
-    pub fn is_scrubbed_here(&self) -> bool {
-        self.home == self.root
     }
 
     pub fn containers(&self) -> PathBuf {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use lru::LruCache;
 
-use super::news::News;
+use super::seat::Subject;
 use super::{Cache, Disk, Resource};
 
 /// Whether a later declaration can be given a resource that has been released.
@@ -137,7 +137,7 @@ impl Evictor<'_> {
         if resource.account.holders() > 0 {
             return false;
         }
-        let Some(seized) = disk.seize(&resource.record.id) else {
+        let Some(seized) = disk.seize(Subject::Resource(resource.record.serial)) else {
             self.0.catalog.set_held_elsewhere(resource.record.serial, true);
             return false;
         };
@@ -147,7 +147,7 @@ impl Evictor<'_> {
         let was_recorded = resource.close();
         drop(seized);
         if was_recorded {
-            disk.announce(News::Changed, &resource.record.id);
+            disk.announce(&resource.record.id);
         }
         self.0.catalog.forget(resource.record.serial);
         self.0.prune(&resource);

@@ -4,8 +4,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use super::disk::FORMAT;
-use super::news::News;
-use super::seat::{Pin, home_of};
+use super::seat::{Pin, Subject, home_of, seats_in};
 use super::{Disk, Record, Seat, record, serials};
 use crate::config::Config;
 use crate::error::Result;
@@ -26,8 +25,8 @@ impl Disk {
         Ok(())
     }
 
-    /// Moves all of the cache directory `spare` into this one and deletes it, unless a node uses it.
-    pub fn merge(&self, spare: &Path, config: &Config) -> Result<()> {
+    /// Moves all of the cache directory `spare` into this one and deletes it, unless a node uses it. `all` are the node's disks.
+    pub fn merge(&self, spare: &Path, all: &[Self], config: &Config) -> Result<()> {
         let Some(_lock) = Self::lock(spare)? else { return Ok(()) };
         let (from, root) = (Self::open(spare, config)?, spare.join(FORMAT));
         let mut is_empty = true;
@@ -37,7 +36,7 @@ impl Disk {
         let mut serials = 1..1;
         for stored in record::load_all(&from)? {
             if serials.is_empty() {
-                serials = serials::take_block(serials.end, [self].into_iter())?;
+                serials = serials::take_block(serials.end, all.iter())?;
             }
             self.take_over_resource(&from, Record { serial: serials.start, ..stored.record })?;
             serials.start += 1;
@@ -66,7 +65,7 @@ impl Disk {
 
     /// The old record stays until the new one is there, and no other node sweeps the content away meanwhile.
     fn take_over_resource(&self, from: &Self, record: Record) -> Result<()> {
-        let (id, _pin) = (&record.id, Pin::new(self, &record.id));
+        let (id, _pin) = (&record.id, Pin::new(self, Subject::Draft(&record.id)));
         for extension in record::extensions().skip(1) {
             match std::fs::hard_link(from.resource_file(id, &extension), self.resource_file(id, &extension)) {
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists) => {}
@@ -77,13 +76,7 @@ impl Disk {
             record.write(self)?;
         }
         record::remove_files(from, id);
-        self.announce(News::Changed, id);
+        self.announce(id);
         Ok(())
     }
-}
-
-/// The numbers of the seats that have ever been taken.
-fn seats_in(root: &Path) -> Vec<u64> {
-    let names = root.join("nodes").read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
-    [0].into_iter().chain(names.filter_map(|name| name.to_str()?.parse().ok())).collect()
 }

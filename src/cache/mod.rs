@@ -76,8 +76,7 @@ use self::eviction::{Evictor, Goal, Reuse};
 use self::holders::{Holder, HolderId};
 use self::ledger::Ledger;
 use self::metrics::Metrics;
-use self::news::News;
-use self::seat::Pin;
+use self::seat::{Pin, Subject};
 use self::serials::Serials;
 use self::turns::Turns;
 use crate::config::Config;
@@ -166,7 +165,7 @@ impl Cache {
                 // A disk that failed and came back has old copies, and one from another node has its own serials.
                 if ids.insert(stored.record.id.clone()) && serials.insert(stored.record.serial) {
                     found.push((disk.clone(), stored));
-                } else if let Some(_seized) = disk.seize(&stored.record.id) {
+                } else if let Some(_seized) = disk.seize(Subject::Resource(stored.record.serial)) {
                     record::remove_files(disk, &stored.record.id);
                 }
             }
@@ -254,11 +253,11 @@ impl Cache {
         let was_last = self.catalog.release(resource, holder, reuse);
         drop(pin);
         if was_last {
-            let (disk, id) = (resource.account.disk(), resource.record.id.clone());
+            let (disk, id, serial) = (resource.account.disk(), resource.record.id.clone(), resource.record.serial);
             if !disk.is_stalled() {
                 disk.in_background(move |disk| {
                     record::note_release(disk, &id);
-                    disk.announce(News::Changed, &id);
+                    disk.announce_hold(&id, serial);
                 });
             }
             resource.release();

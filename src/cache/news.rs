@@ -13,15 +13,6 @@ use parking_lot::{Mutex, MutexGuard};
 
 const MAX_BYTES: u64 = 4 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString)]
-#[strum(serialize_all = "lowercase")]
-pub enum News {
-    /// The resource has been made, held, released or evicted.
-    Changed,
-    /// Its bytes were found damaged, so its holders may have read wrong ones.
-    Rotten,
-}
-
 pub struct Bulletin {
     path: PathBuf,
     seat: String,
@@ -31,7 +22,8 @@ pub struct Bulletin {
 /// What the other nodes have posted. No other thread gets further news until this is dropped, so that it can count on
 /// these having been acted on.
 pub struct Unread<'a> {
-    pub items: Vec<(News, String)>,
+    /// Those that have been made, held, released or evicted.
+    pub ids: Vec<String>,
     /// Some may have been missed.
     pub has_gap: bool,
     _turn: MutexGuard<'a, Option<File>>,
@@ -52,10 +44,10 @@ impl Bulletin {
         self.open().and_then(|mut file| file.seek(io::SeekFrom::End(0)).map(|_| file)).ok()
     }
 
-    pub fn post(&self, news: News, id: &str) {
+    pub fn post(&self, id: &str) {
         let append = |mut file: File| -> io::Result<()> {
             // The first newline ends whatever a full disk has cut short.
-            file.write_all(format!("\n{} {news} {id}\n", self.seat).as_bytes())?;
+            file.write_all(format!("\n{} {id}\n", self.seat).as_bytes())?;
             if file.stream_position()? > MAX_BYTES { std::fs::remove_file(&self.path) } else { Ok(()) }
         };
         if let Err(error) = self.open().and_then(append) {
@@ -77,12 +69,9 @@ impl Bulletin {
         if has_gap {
             *reading = self.open_at_end();
         }
-        let parse = |line: &str| match *line.split(' ').collect::<Vec<_>>() {
-            [seat, news, id] if seat != self.seat => Some((news.parse().ok()?, id.to_owned())),
-            _ => None,
-        };
-        let items = String::from_utf8_lossy(&bytes).lines().filter_map(parse).collect();
-        Unread { items, has_gap: has_gap && reading.is_some(), _turn: reading }
+        let parse = |line: &str| line.split_once(' ').filter(|(seat, _)| *seat != self.seat).map(|it| it.1.to_owned());
+        let ids = String::from_utf8_lossy(&bytes).lines().filter_map(parse).collect();
+        Unread { ids, has_gap: has_gap && reading.is_some(), _turn: reading }
     }
 }
 
@@ -94,15 +83,15 @@ mod tests {
     fn a_node_reads_each_line_of_the_others_once_or_is_told_of_the_gap() {
         let directory = tempfile::tempdir().unwrap();
         let [first, second] = [0, 1].map(|seat| Bulletin::at(directory.path().join("news"), seat));
-        first.post(News::Changed, "a");
-        second.post(News::Rotten, "b");
-        assert_eq!(first.unread().items, [(News::Rotten, "b".to_owned())]);
-        assert_eq!(second.unread().items, [(News::Changed, "a".to_owned())]);
-        assert!(second.unread().items.is_empty() && !second.unread().has_gap);
+        first.post("a");
+        second.post("b");
+        assert_eq!(first.unread().ids, ["b"]);
+        assert_eq!(second.unread().ids, ["a"]);
+        assert!(second.unread().ids.is_empty() && !second.unread().has_gap);
 
-        first.post(News::Changed, &"c".repeat(MAX_BYTES as usize));
-        first.post(News::Changed, "missed");
-        let Unread { items, has_gap, .. } = { second.unread() };
-        assert!(has_gap && items.len() == 1);
+        first.post(&"c".repeat(MAX_BYTES as usize));
+        first.post("missed");
+        let unread = second.unread();
+        assert!(unread.has_gap && unread.ids.len() == 1);
     }
 }

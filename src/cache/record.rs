@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::Disk;
+use super::seat::Subject;
 use crate::archive::index::Header;
 use crate::error::{Fault, Result};
 use crate::resource::{Kind, Namespace, Version, source_name};
@@ -115,7 +116,8 @@ pub fn load_all(disk: &Disk) -> Result<Vec<Stored>> {
         let entry = entry?;
         let name = entry.file_name();
         let Some((id, extension)) = name.to_str().and_then(|name| name.split_once('.')) else { continue };
-        let bytes = if COUNTED.contains(&extension) { block_bytes(&entry.metadata()?) } else { 0 };
+        // Another node may delete a file at any time.
+        let bytes = if COUNTED.contains(&extension) { entry.metadata().map_or(0, |it| block_bytes(&it)) } else { 0 };
         *bytes_by_id.entry(id.to_owned()).or_default() += bytes;
     }
     let found = Vec::from_iter(bytes_by_id);
@@ -152,7 +154,9 @@ pub(super) fn load(disk: &Disk, id: &str, bytes: u64) -> Result<Option<Stored>> 
         Parsed::Whole(record) if record.id == id => return Ok(Some(Stored { record, released_ms, bytes })),
         // Another node may have finished the record since it was read.
         Parsed::Whole(_) | Parsed::Torn => {
-            if let Some(_seized) = disk.seize(id).filter(|_| stored::read(&path).is_ok_and(|now| now == json)) {
+            if let Some(_seized) =
+                disk.seize(Subject::Draft(id)).filter(|_| stored::read(&path).is_ok_and(|now| now == json))
+            {
                 remove_files(disk, id);
             }
         }

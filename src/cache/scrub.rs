@@ -14,7 +14,6 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::news::News;
 use super::record::CONTENT;
 use super::{Cache, Disk, Resource};
 use crate::error::{Fault, Result};
@@ -53,7 +52,21 @@ pub struct Scrubber {
 }
 
 impl Scrubber {
-    pub fn load(cache: Arc<Cache>, disk: Arc<Disk>) -> Self {
+    /// Scrubs the disk until it fails. Of the nodes that share it one is enough, so the others wait for that one's end.
+    /// The calling thread must have entered the runtime.
+    pub fn serve(cache: Arc<Cache>, disk: Arc<Disk>) {
+        let _turn = disk.peers.as_ref().map(|peers| {
+            loop {
+                match peers.try_lock("scrub") {
+                    Some(turn) => break turn,
+                    None => std::thread::sleep(MAX_SLEEP),
+                }
+            }
+        });
+        Self::load(cache, disk).run();
+    }
+
+    fn load(cache: Arc<Cache>, disk: Arc<Disk>) -> Self {
         let schedule = match stored::read(&disk.scrub_schedule()).map(|bytes| stored::parse(&bytes)) {
             Ok(Parsed::Whole(schedule)) => schedule,
             _ => Schedule { began: Timestamp::now(), place: None },
@@ -63,8 +76,7 @@ impl Scrubber {
         scrubber
     }
 
-    /// Makes passes until the disk fails. The calling thread must have entered the runtime.
-    pub fn run(mut self) {
+    fn run(mut self) {
         sys::lower_io_priority();
         while !self.disk.has_failed() {
             match self.time_until_due() {
@@ -159,7 +171,7 @@ impl Cache {
         if worst == Condition::Rotten {
             tracing::warn!(id = resource.record.id, "cached bytes have changed on the disk, and are dropped");
             self.metrics.found_rot();
-            quota.disk().announce(News::Rotten, &resource.record.id);
+            quota.disk().seat.iter().for_each(|seat| seat.report_rot(&resource.record.id));
         }
         self.settle_condition(resource, worst);
         results.into_iter().try_for_each(|result| result.map(drop))?;

@@ -6,9 +6,8 @@ use std::sync::Arc;
 use tokio::sync::OwnedMutexGuard;
 
 use super::account::Account;
-use super::news::News;
-use super::seat::Pin;
-use super::{Cache, Disk, Resource, record};
+use super::seat::{Pin, Subject};
+use super::{Cache, Disk, Record, Resource, record};
 use crate::error::Result;
 use crate::store::{Claim, Condition};
 
@@ -25,14 +24,14 @@ impl Cache {
 
     /// Returns `None` if another node has evicted the resource.
     pub(super) fn keep_from_peers(&self, resource: &Resource) -> Option<Pin> {
-        let (disk, id) = (resource.account.disk(), &resource.record.id);
-        let pin = Pin::new(&disk, id)?;
+        let (disk, Record { id, serial, .. }) = (resource.account.disk(), &resource.record);
+        let pin = Pin::new(&disk, Subject::Resource(*serial))?;
         if disk.seat.is_some() && resource.account.holders() == 0 {
-            if !disk.resource_file(id, "json").exists() {
+            if !resource.has_record() {
                 return None;
             }
-            let id = id.clone();
-            disk.in_background(move |disk| disk.announce(News::Changed, &id));
+            let (id, serial) = (id.clone(), *serial);
+            disk.in_background(move |disk| disk.announce_hold(&id, serial));
         }
         Some(pin)
     }
@@ -55,20 +54,19 @@ impl Cache {
     pub fn read_news(self: &Arc<Self>) {
         for (disk, seat) in self.disks.answering().filter_map(|disk| Some((disk, disk.seat.as_ref()?))) {
             let mut unread = seat.bulletin.unread();
-            let mut items = std::mem::take(&mut unread.items);
+            let mut ids = std::mem::take(&mut unread.ids);
             if unread.has_gap {
-                items.extend(self.changed_unannounced(disk).into_iter().map(|id| (News::Changed, id)));
+                ids.extend(self.changed_unannounced(disk));
             }
             let mut seen = HashSet::new();
-            let changed: Vec<&String> = items.iter().rev().map(|(_, id)| id).filter(|id| seen.insert(*id)).collect();
-            let gone: Vec<_> = changed.into_iter().rev().filter_map(|id| self.look_again(disk, id)).collect();
-            // What follows waits for the kernel, which no new container should have to.
+            let latest: Vec<&String> = ids.iter().rev().filter(|id| seen.insert(*id)).collect();
+            let gone: Vec<_> = latest.into_iter().rev().filter_map(|id| self.look_again(disk, id)).collect();
+            seat.take_reports_of_rot(|id| {
+                self.by_id(id).iter().for_each(|resource| self.settle_condition(resource, Condition::Rotten));
+            });
+            // Evicting waits for the kernel, which no new container should have to.
             drop(unread);
             gone.iter().for_each(|resource| _ = self.evict(resource));
-            for resource in items.iter().filter(|(news, _)| *news == News::Rotten).filter_map(|(_, id)| self.by_id(id))
-            {
-                self.settle_condition(&resource, Condition::Rotten);
-            }
         }
     }
 
@@ -89,13 +87,14 @@ impl Cache {
             None => self.add_found(disk, id)?,
         };
         resource.follow_peers();
-        self.catalog.set_held_elsewhere(resource.record.serial, disk.is_held_by_peer(id));
+        self.catalog.set_held_elsewhere(resource.record.serial, disk.is_held_by_peer(resource.record.serial));
         None
     }
 
     fn add_found(self: &Arc<Self>, disk: &Arc<Disk>, id: &str) -> Option<Arc<Resource>> {
         // A resource that this node is still making is not in the catalog either.
-        let record = record::load(disk, id, 0).ok().flatten().filter(|_| !disk.is_pinned_here(id))?.record;
+        let record =
+            record::load(disk, id, 0).ok().flatten().filter(|it| !disk.is_pinned_here(it.record.serial))?.record;
         let account = Account::new(self, disk.clone(), &record, 0);
         let resource = Arc::new(Resource::new(record, account));
         if !self.catalog.insert_found(resource.clone()) {
@@ -109,7 +108,7 @@ impl Cache {
     pub fn look_at_peers_holds(&self) {
         for resource in self.catalog.held_elsewhere().iter().filter(|it| !it.account.disk().is_stalled()) {
             resource.follow_peers();
-            if !resource.account.disk().is_held_by_peer(&resource.record.id) {
+            if !resource.account.disk().is_held_by_peer(resource.record.serial) {
                 self.catalog.set_held_elsewhere(resource.record.serial, false);
                 if !resource.has_record() {
                     self.evict(resource);
@@ -121,7 +120,7 @@ impl Cache {
 
 impl Resource {
     pub fn is_held_anywhere(&self) -> bool {
-        self.account.holders() > 0 || self.account.disk().is_held_by_peer(&self.record.id)
+        self.account.holders() > 0 || self.account.disk().is_held_by_peer(self.record.serial)
     }
 
     fn has_record(&self) -> bool {

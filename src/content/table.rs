@@ -183,8 +183,13 @@ impl MemberTable {
             Err(fault) => {
                 let is_damaged = fault.cause == Cause::Damaged;
                 input.release();
-                let files = [&self.stored, &self.pack].into_iter().chain(is_damaged.then_some(&input.cached));
-                discard(input.clone(), files.cloned().collect()).await?;
+                // This node may have been suspended for so long that another has done the work.
+                if self.stored.is_shared()
+                    && let Some(tree) = read().await?
+                {
+                    return Ok(tree);
+                }
+                discard(input.clone(), Vec::from_iter(is_damaged.then(|| input.cached.clone()))).await?;
                 if is_damaged {
                     // An archive that was overwritten in mid-fetch looks damaged too.
                     input.confirm().await?;

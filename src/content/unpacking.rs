@@ -15,7 +15,7 @@ use crate::archive::{Tree, zip};
 use crate::error::{Cause, Result};
 use crate::prefetch::Prefetcher;
 use crate::scheduler::{Demand, Priority, Reader};
-use crate::store::{Level, SparseFile, replaced};
+use crate::store::{Generation, Level, SparseFile, replaced};
 use crate::transfer::{DemandGuard, RemoteFile, Reservation};
 use crate::worker::{Call, Event, Job, Outcome, Piece, Question, Turn, Work};
 
@@ -29,6 +29,9 @@ pub struct Unpacking<'a> {
     input: &'a Arc<RemoteFile>,
     pack: &'a Arc<SparseFile>,
     table: &'a Arc<SparseFile>,
+    /// Those of the pack and the table that are this unpacking's to replace. A node that is suspended for long may find
+    /// that another has made them meanwhile.
+    generations: [Generation; 2],
     reservation: Reservation,
     consumed: RangeSet<u64>,
     /// Stands for what the worker will read next.
@@ -47,6 +50,7 @@ impl<'a> Unpacking<'a> {
             input,
             pack,
             table,
+            generations: [pack.generation(), table.generation()],
             reservation,
             consumed,
             ahead: None,
@@ -56,8 +60,22 @@ impl<'a> Unpacking<'a> {
         }
     }
 
-    /// Makes and stores the table. It gives up once `is_abandoned`.
+    /// Makes and stores the table. It gives up once `is_abandoned`, and leaves nothing if it fails.
     pub async fn run(mut self, source: &TableSource, is_abandoned: impl Fn() -> bool) -> Result<Tree> {
+        let result = self.persist(source, is_abandoned).await;
+        if result.is_err() {
+            let (pack, [pack_generation, table_generation]) = (self.pack.clone(), self.generations);
+            let clear = move |table: &SparseFile| {
+                table.clear_if(|it| it == table_generation);
+                pack.clear_if(|it| it == pack_generation);
+                Ok(())
+            };
+            self.table.on_disk(clear).await?;
+        }
+        result
+    }
+
+    async fn persist(&mut self, source: &TableSource, is_abandoned: impl Fn() -> bool) -> Result<Tree> {
         let mut turns = [Turn::default(), self.input.fetcher.workers.long_turn()];
         loop {
             match self.attempt(source, &is_abandoned, turns).await {
@@ -84,10 +102,18 @@ impl<'a> Unpacking<'a> {
         let job = self.first_bytes(source).await?;
         let slot = fetcher.workers.slot(Work::Table, || context.users()).await;
         let (size, pack, table) = (self.input.source.size, self.pack.clone(), self.table.clone());
+        let [_, expected] = self.generations;
         // All of a resource's files are on one disk.
-        let open = move |input: &SparseFile| Ok((input.open_to_fill(size)?, pack.open_empty()?, table.open_empty()?));
+        let open = move |input: &SparseFile| {
+            table.follow()?;
+            if table.generation() != expected {
+                return Err(replaced());
+            }
+            Ok((input.open_to_fill(size)?, pack.open_empty()?, table.open_empty()?))
+        };
         let ((input, input_generation), (pack, pack_generation), (table, table_generation)) =
             cached.on_disk(open).await?;
+        self.generations = [pack_generation, table_generation];
         let mut call = fetcher
             .workers
             .start(&slot, &context.any_access(), job, vec![input, pack, table.try_clone()?])?
@@ -122,7 +148,7 @@ impl<'a> Unpacking<'a> {
         let adopt = move |table: &SparseFile| {
             match whole_pack {
                 Some(whole) => pack.adopt(pack_generation, whole)?,
-                None => pack.clear(),
+                None => pack.clear_if(|it| it == pack_generation),
             }
             table.adopt(table_generation, stored)
         };

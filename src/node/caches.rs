@@ -51,6 +51,11 @@ pub(super) fn take(settings: &mut Settings) -> Result<Taken> {
     if taken.disks.is_empty() {
         return Err(taken.unusable.pop().unwrap_or_else(|| Fault::other("No cache directory is configured")));
     }
+    for disk in taken.disks.iter().filter(|_| !settings.is_shared()) {
+        // What cannot be taken over now stays for the next node.
+        let _ = disk.take_over_free_seats();
+        spares_in(&disk.directory).for_each(|spare| _ = disk.merge(&spare, &taken.disks, &settings.config));
+    }
     Ok(taken)
 }
 
@@ -71,9 +76,6 @@ fn lock(directory: &Path, settings: &Settings) -> Result<Option<Locked>> {
     let seats = if settings.personal { 0..MAX_SEATS } else { 0..1 };
     let Some((number, locks)) = Seat::take(directory, seats)? else { return Ok(None) };
     let disk = Disk::open_with(directory, config, Some(Seat::new(directory, number, locks[1].try_clone()?)))?;
-    // What cannot be taken over now stays for the next node.
-    let _ = disk.take_over_free_seats();
-    spares_in(directory).for_each(|spare| _ = disk.merge(&spare, config));
     Ok(Some(Locked { disk, seat: Some(number), locks: locks.into() }))
 }
 

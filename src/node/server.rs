@@ -246,11 +246,11 @@ fn start_upkeep(service: &Arc<Service>, settings: &Settings) -> Result<()> {
         every("watch-disk", TRIAL_INTERVAL, Box::new(watch))?;
         every("commit", COMMIT_INTERVAL, Box::new(commit))?;
         every("maintain-disk", settings.config.clean_interval, Box::new(maintain))?;
-        if !settings.config.scrub_interval.is_zero() && disk.is_scrubbed_here() {
+        if !settings.config.scrub_interval.is_zero() {
             let (service, disk) = (service.clone(), disk.clone());
             std::thread::Builder::new().name("scrub".into()).spawn(move || {
                 let _context = service.runtime.enter();
-                Scrubber::load(service.cache.clone(), disk).run();
+                Scrubber::serve(service.cache.clone(), disk);
             })?;
         }
     }

@@ -5,6 +5,7 @@
 //! locked, and those who wait go on without it once that time stands still.
 
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -19,8 +20,10 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What a node needs to share cache files.
 pub struct Peers {
-    /// The file whose bytes are locked to stand for journals and for turns.
+    /// The file whose bytes are locked to stand for journals.
     pub locks: PathBuf,
+    /// The directory that has a file for each turn that is taken.
+    pub turns: PathBuf,
     /// A directory that no other running node uses.
     pub own: PathBuf,
     pub threads: Arc<DiskThreads>,
@@ -34,46 +37,74 @@ impl Peers {
         Ok(locks)
     }
 
+    /// Takes the lock called `name` if it is free, for as long as the result is open.
+    pub fn try_lock(&self, name: &str) -> Option<File> {
+        open_to_lock(&self.locks).ok().filter(|locks| Lock::Exclusive.try_set(locks, &byte_of(name)).unwrap_or(false))
+    }
+
     /// Waits until no running node has a turn called `name`, and takes it. A stopped one may come back and go on with
     /// its own, so a turn only saves work and must not be relied on for safety.
     pub async fn take_turn(&self, name: &str) -> Result<Claim> {
-        let (mut patience, byte) = (Patience::default(), byte_of(format!("turn {name}")));
+        let mut patience = Patience::default();
         loop {
-            let (path, byte) = (self.locks.clone(), byte.clone());
-            let attempt = move || {
-                let locks = open_to_lock(&path)?;
-                Ok((Lock::Exclusive.try_set(&locks, &byte)?, locks.metadata()?.modified()?, locks))
-            };
-            let (is_taken, heartbeat, locks) = self.threads.write(attempt).await?;
-            if is_taken {
-                return Ok(Claim::new(locks, self.locks.clone(), self.threads.clone()));
-            } else if patience.is_spent_at(heartbeat) {
-                return Ok(Claim::default());
+            let (path, so_far) = (self.turns.join(name), patience);
+            match self.threads.write(move || try_turn(path, so_far)).await? {
+                Ok(claim) => return Ok(claim),
+                Err(heartbeat) => patience.pause(heartbeat).await,
             }
-            patience.pause(heartbeat).await;
         }
+    }
+}
+
+/// Takes the turn at `path`, or returns its holder's latest sign of life.
+fn try_turn(path: PathBuf, patience: Patience) -> Result<Result<Claim, SystemTime>> {
+    loop {
+        let file = open_to_lock(&path)?;
+        let (is_taken, found) = (Lock::Exclusive.try_set(&file, &(0..1))?, file.metadata()?);
+        if found.nlink() == 0 {
+            continue;
+        } else if is_taken {
+            return Ok(Ok(Claim::new(file, Some(path))));
+        } else if !patience.is_spent_at(found.modified()?) {
+            return Ok(Err(found.modified()?));
+        }
+        // The stopped node keeps its lock on this file, and one of those who wait gets that of the next.
+        let _ = std::fs::remove_file(&path);
     }
 }
 
 /// Shows the other nodes that some work is being done, until it is dropped. The default claims nothing.
 #[derive(Default)]
 pub struct Claim {
-    _locked: Option<File>,
+    locked: Option<Arc<File>>,
+    /// The file's path, if it serves only this claim.
+    temporary: Option<PathBuf>,
     _heartbeat: JoinSet<()>,
 }
 
 impl Claim {
-    /// `locked` is the file at `path`.
-    pub(super) fn new(locked: File, path: PathBuf, threads: Arc<DiskThreads>) -> Self {
-        let mut heartbeat = JoinSet::new();
+    pub(super) fn new(locked: File, temporary: Option<PathBuf>) -> Self {
+        let (locked, mut heartbeat) = (Arc::new(locked), JoinSet::new());
+        let file = Arc::downgrade(&locked);
         heartbeat.spawn(async move {
             loop {
                 tokio::time::sleep(HEARTBEAT_INTERVAL).await;
-                let path = path.clone();
-                let _ = threads.write(move || Ok(File::open(path)?.set_modified(SystemTime::now())?)).await;
+                let Some(file) = file.upgrade() else { return };
+                // The disk's own threads may all be waiting for another node.
+                let _ = tokio::task::spawn_blocking(move || file.set_modified(SystemTime::now())).await;
             }
         });
-        Self { _locked: Some(locked), _heartbeat: heartbeat }
+        Self { locked: Some(locked), temporary, _heartbeat: heartbeat }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Some((file, path)) = self.locked.as_ref().zip(self.temporary.as_ref())
+            && file.metadata().is_ok_and(|found| found.nlink() > 0)
+        {
+            let _ = std::fs::remove_file(path);
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use crate::error::{Cause, Fault, Result};
 /// A node that shows no sign of life for this long is taken to be stopped, as those of a suspended job are.
 pub const STOPPED_AFTER: Duration = Duration::from_secs(10);
 /// The bytes that stand for names. Those before them are free for numbers.
-pub const NAMED_BYTES: Range<u64> = 1 << 32..1 << 62;
+pub const NAMED_BYTES: Range<u64> = 1 << 40..1 << 62;
 
 #[derive(Clone, Copy)]
 pub enum Lock {

@@ -172,19 +172,37 @@ fn a_job_goes_on_where_another_was_killed_as_a_whole() {
 }
 
 #[test]
-fn a_job_that_is_suspended_in_mid_download_holds_up_no_other_for_good_and_can_go_on() {
-    let jobs = Jobs::new(Quirks::default(), "timeout = '100s'");
-    let halt = jobs.origin.halt_halfway("big");
-    let first = jobs.reader(1, KINDS[0]).spawn().unwrap();
-    eventually("the first job fetches", || halt.files() > 0);
+fn a_job_that_is_suspended_in_mid_download_holds_up_no_other_for_good_and_spoils_nothing_when_it_goes_on() {
+    if !needs(&["zip"]) {
+        return;
+    }
+    let jobs = Jobs::with_archives(Quirks::default(), "timeout = '100s'");
+    let (halt, kinds) = (jobs.origin.halt_halfway(""), &KINDS[..2]);
+    let suspended: Vec<Child> = kinds.iter().map(|kind| jobs.reader(1, *kind).spawn().unwrap()).collect();
+    eventually("the first job fetches", || halt.files() == kinds.len());
     let processes = jobs.processes(1);
     processes.iter().for_each(|it| signal(*it, Signal::STOP));
     drop(halt);
-    let second = jobs.reader(2, KINDS[0]).output().unwrap();
+    let others: Vec<Child> = (2..4)
+        .flat_map(|job| kinds.iter().map(|kind| jobs.reader(job, *kind).spawn().unwrap()).collect::<Vec<_>>())
+        .collect();
+    let outputs: Vec<_> = others.into_iter().map(|it| it.wait_with_output().unwrap()).collect();
+    // From here on only the cache has the bytes.
+    jobs.origin.intercept(|request| request.is_get.then_some(Trouble::Status(404)));
     processes.iter().for_each(|it| signal(*it, Signal::CONT));
-    assert!(second.status.success(), "{second:?}");
-    succeeds(first);
+    assert!(outputs.iter().all(|it| it.status.success()), "{outputs:?}");
+    suspended.into_iter().for_each(succeeds);
+    kinds.iter().for_each(|kind| drop(jobs.reader(4, *kind).ok()));
     jobs.sh(2, "sidefs cache verify").ok();
+}
+
+#[test]
+fn what_a_killed_job_had_fetched_is_not_fetched_again() {
+    let jobs = Jobs::new(Quirks::default(), "");
+    jobs.sh(1, "head -c 3000000 $(sidefs container create --fetch demand --files $ORIGIN/big)/big > /dev/null").ok();
+    jobs.processes(1).into_iter().for_each(|it| signal(it, Signal::KILL));
+    let (_, bytes) = jobs.origin.traffic(|| drop(jobs.reader(2, KINDS[0]).ok()));
+    assert!(bytes < SIZE as u64 - 2_000_000, "{bytes}");
 }
 
 #[test]
@@ -224,7 +242,13 @@ fn rot_that_one_job_finds_fails_the_tasks_of_another_that_may_have_read_it() {
     let jobs = Jobs::new(Quirks::default(), "");
     let task = jobs.task(1, "--fetch eager --files $ORIGIN/big");
     jobs.sandbox.sh("printf rot | dd of=$(echo cache/v1/resources/*.raw) seek=9 conv=notrunc status=none").ok();
-    assert_ne!(jobs.sh(2, "sidefs cache verify").run().code, 0);
+    // The report waits for the next server.
+    let [supervisor, server] = jobs.processes(1)[..2] else { unreachable!() };
+    signal(supervisor, Signal::STOP);
+    signal(server, Signal::KILL);
+    let verified = jobs.sh(2, "sidefs cache verify").run();
+    signal(supervisor, Signal::CONT);
+    assert_ne!(verified.code, 0);
     task.fails(&["found damaged"]);
     jobs.reader(1, KINDS[0]).ok();
 }

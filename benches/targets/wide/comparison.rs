@@ -118,10 +118,7 @@ pub fn compare(inputs: &Inputs, case: &Case) -> Vec<Record> {
         for record in records.iter().filter(|record| record.way.kind != Kind::Copy) {
             if case.passes == Passes::Warm || record.cold().is_some() {
                 let remark = remark(record, record.warm(), records[0].warm(), "the local disk");
-                let target = case.warm_target.filter(|_| record.way.is_ours());
-                let judged = target.and_then(|target| Some(target.judge(record.warm()?, records[0].warm()?)));
-                let target = judged.as_ref().map(|(_, target, met)| (target.as_str(), *met));
-                record.print(&format!("Warm, {}", case.title), record.warm(), remark, target);
+                record.print(&format!("Warm, {}", case.title), record.warm(), remark, None);
             }
         }
     }

@@ -362,9 +362,16 @@ impl SparseFile {
     }
 
     pub fn clear(&self) {
+        self.clear_if(|_| true);
+    }
+
+    /// Deletes the file if `is_meant` knows its generation.
+    pub fn clear_if(&self, is_meant: impl FnOnce(Generation) -> bool) {
         // Freeing a large file takes a while. The open descriptor puts that off until the lock is released.
         let _last_reference = File::open(&self.path);
-        if let Ok(mut journal) = self.lock_journal() {
+        if let Ok(mut journal) = self.lock_journal()
+            && is_meant(self.generation())
+        {
             self.reset(&mut journal);
         }
     }
@@ -381,6 +388,7 @@ impl SparseFile {
 
     /// Makes what is proven survive a power loss.
     pub fn sync(&self) -> Result<()> {
+        self.follow()?;
         let generation = self.generation();
         let Some(count) = self.journal.lock().unsynced() else { return Ok(()) };
         let synced = sync_file(&self.path);
@@ -393,7 +401,10 @@ impl SparseFile {
             self.reset(&mut journal);
             return synced;
         }
-        self.reset_if_lost(journal.mark_synced(count), &mut journal)?;
+        // Another node may have synced the same records meanwhile, and each would take the other's note for new ones.
+        if journal.unsynced().is_some() {
+            self.reset_if_lost(journal.mark_synced(count), &mut journal)?;
+        }
         let log = journal.path().to_owned();
         drop(journal);
         sync_file(&log)

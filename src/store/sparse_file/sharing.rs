@@ -113,7 +113,7 @@ impl SparseFile {
                     return Ok(None);
                 }
             }
-            let claim = Claim::new(file.try_clone()?, this.path.clone(), this.threads.clone());
+            let claim = Claim::new(file.try_clone()?, None);
             Ok(Some(Filling { file, generation, claim }))
         };
         self.on_disk(open).await
