@@ -7,13 +7,12 @@ use std::path::Path;
 
 use super::arguments::{self, Owner, Resources};
 use super::output::{self, Destination};
-use super::{links, progress, terminal};
+use super::{links, progress, terminal, verdict};
 use crate::container::environment::{self, Environment};
 use crate::container::{ContainerView, Ending, Job, Leftovers};
 use crate::control::{self, Answer, Client, Request};
 use crate::error::{Cause, During, Result};
 use crate::fs::Area;
-use crate::fs::scratch::Refusal;
 use crate::tree::Follow;
 use crate::{text, users};
 
@@ -131,8 +130,7 @@ pub fn end(client: &Client, id: &str, token: Option<&str>, leftovers: Leftovers)
     }
 }
 
-/// As [`end`], for a container whose verdict nobody has asked for. A hung disk may have kept a loss out of its record, so
-/// the working directory is asked too.
+/// As [`end`], for a container whose verdict nobody has asked for.
 pub fn end_for_delivery(
     client: &Client,
     id: &str,
@@ -140,10 +138,10 @@ pub fn end_for_delivery(
     leftovers: Leftovers,
 ) -> Result<Option<Answer<Ending>>> {
     let workdir = client.directory.join(Area::Containers.to_string()).join(id);
-    let refusal = (leftovers == Leftovers::Keep).then(|| Refusal::latest_in(&workdir)).flatten();
+    let loss = (leftovers == Leftovers::Keep).then(|| verdict::ask_workdir(&workdir)).flatten();
     let mut answer = end(client, id, token, leftovers)?;
-    if let Some((answer, refusal)) = answer.as_mut().zip(refusal.filter(|refusal| refusal.lost)) {
-        answer.value.loss.get_or_insert(refusal.fault);
+    if let Some((answer, loss)) = answer.as_mut().zip(loss) {
+        answer.value.loss.get_or_insert(loss);
     }
     Ok(answer)
 }

@@ -52,9 +52,10 @@ pub fn record(
             let _ = std::fs::remove_file(link);
         }
     }
-    let problems =
+    let mut problems =
         verdict::collect(client, &container, outcome.as_ref().is_ok_and(|(status, _)| status.success())).problems;
-    let delivered = run::finish(client, &container, false, &Destination::Directory(".".into()));
+    problems.truncate(1);
+    let delivered = run::finish(client, &container, false, &Destination::Directory(".".into()), &problems);
     let failed_read = problems.into_iter().next().map(|problem| problem.fault);
     Ok((failed_read.map_or(outcome, Err).and_then(|outcome| judge(outcome, name)), delivered))
 }

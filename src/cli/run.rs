@@ -71,7 +71,7 @@ pub fn run(client: &Client, arguments: RunArguments, name_node: bool) -> Result<
         output::keep(client, &container)
     } else {
         let output = output.unwrap_or_else(|| Destination::Directory(format!("./sidefs-{}", container.id).into()));
-        finish(client, &container, leftovers.discard, &output)
+        finish(client, &container, leftovers.discard, &output, &problems)
     };
     let failed_resource = !problems.is_empty();
     let status = match outcome {
@@ -139,12 +139,22 @@ fn changed_since(start: SystemTime, workdir: &Path) -> Option<PathBuf> {
     Some(changed.path().strip_prefix(workdir).ok()?.to_owned())
 }
 
-/// Ends the container, and delivers what the task left unless that is to be discarded.
-pub fn finish(client: &Client, container: &ContainerView, discard: bool, output: &Destination) -> Result<()> {
+/// Ends the container, and delivers what the task left unless that is to be discarded. A loss is a failure here only
+/// if it is not among the problems that the caller has `told`.
+pub fn finish(
+    client: &Client,
+    container: &ContainerView,
+    discard: bool,
+    output: &Destination,
+    told: &[Problem],
+) -> Result<()> {
     let leftovers = if discard { Leftovers::Discard } else { Leftovers::Keep };
     let id = &container.id;
     match container::end(client, id, Some(&container.token), leftovers) {
-        Ok(Some(answer)) => output::deliver_to(client, &answer.value, answer.descriptor, output),
+        Ok(Some(mut answer)) => {
+            answer.value.loss.take_if(|loss| verdict::tells(told, loss));
+            output::deliver_to(client, &answer.value, answer.descriptor, output)
+        }
         Ok(None) => Ok(()),
         Err(fault) => {
             let hint =

@@ -1,5 +1,6 @@
 //! Whether a task that exited 0 really succeeded: that is, whether every read of its own did.
 
+use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -37,7 +38,10 @@ pub fn collect(client: &Client, container: &ContainerView, has_exited_0: bool) -
     let problems = match view {
         Ok(_) if is_replaced => vec![unknown(gone())],
         Ok(view) if view.finished => view.problems.into_iter().chain([unknown(gone())]).collect(),
-        Ok(view) => view.problems.into_iter().chain(limit_met(container)).collect(),
+        Ok(ContainerView { mut problems, .. }) => {
+            problems.extend(ask_workdir(&container.workdir).filter(|loss| !tells(&problems, loss)).map(Problem::new));
+            problems
+        }
         Err(fault) if fault.cause == Cause::Missing => vec![unknown(gone())],
         Err(fault) => vec![unknown(fault)],
     };
@@ -56,14 +60,19 @@ fn ask_until_interrupted(client: &Client, request: Request) -> Result<ContainerV
     }
 }
 
-/// Tells of a limit that the task met in its working directory. That fails it only if it cannot have seen the error.
-fn limit_met(container: &ContainerView) -> Option<Problem> {
-    let Refusal { fault, lost, .. } = Refusal::latest_in(&container.workdir)?;
+/// Returns the loss that a working directory knows of, since a hung disk or a crash of the server may have kept it out
+/// of the container's record. A limit whose error the task has seen is only told as a warning.
+pub fn ask_workdir(workdir: &Path) -> Option<Fault> {
+    let Refusal { fault, lost, .. } = Refusal::latest_in(workdir)?;
     if !lost {
         terminal::warning(&fault.clone().during("The task met a limit").message);
         fault.hint.iter().for_each(|hint| terminal::note(&format!("hint: {hint}")));
     }
-    lost.then(|| Problem::new(fault))
+    lost.then_some(fault)
+}
+
+pub fn tells(problems: &[Problem], fault: &Fault) -> bool {
+    problems.iter().any(|problem| problem.fault == *fault)
 }
 
 pub fn report(problems: &[Problem]) {

@@ -31,6 +31,7 @@ impl Containers {
         // A scheduler's container starts afresh for its next task. One whose task still runs keeps its verdict.
         let is_running = old.processes().any(Process::exists);
         let mut failures = old.failures.clone();
+        // A loss goes with the old directory, so the verdict needs a copy that does not call the new one incomplete.
         if let Some(fault) = old.loss.clone() {
             failures.add(Failure { attempt: None, resource: None, fault, tasks: Vec::new() });
         }

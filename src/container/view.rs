@@ -132,6 +132,7 @@ impl Containers {
     pub(super) fn view_of(&self, container: &Container, state: &ContainerState) -> ContainerView {
         let record = &state.record;
         let (mut entries, mut problems) = (Vec::new(), record.problems(|_| true));
+        problems.extend(record.loss.clone().map(Problem::new));
         for entry in &record.entries {
             let resource = self.cache.by_id(&entry.resource);
             let own = record.failures.iter().find(|failure| failure.resource.as_ref() == Some(&entry.resource));

@@ -516,6 +516,13 @@ with mmap.mmap(file, 0) as pages: pages[:] = b'x' * len(pages)";
     let rebinding = format!("{mapped}\nos.close(file); os.system('sidefs container rebind c --discard')");
     let run = python(&node, &rebinding).replace("--discard", "--discard --id c");
     node.sh_as(ALICE, &run).exits(125).says(&["mapped file was lost"]);
+    // Only the record can tell of this one, since the directory cannot be opened.
+    let closing = format!("{mapped}\nos.close(file); os.chmod('.', 0)");
+    node.sh_as(ALICE, &python(&node, &closing)).exits(125).says(&["mapped file was lost"]);
+
+    let delivering = python(&node, mapped).replace("--discard", "--output $HOME/out");
+    let outcome = node.sh_as(ALICE, &delivering).exits(125).says(&["Moved the task's output"]);
+    assert_eq!(outcome.stderr.matches("mapped file was lost").count(), 1, "{outcome:#?}");
 }
 
 #[test]
