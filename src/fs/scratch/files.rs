@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use fuser::{BackingId, FileAttr, FileHandle, INodeNo, Owner};
 use rustix::fs::{FallocateFlags, Mode, OFlags};
@@ -30,6 +30,8 @@ pub struct Open {
     pub usage: Arc<Usage>,
     /// This is set if the kernel can write to the file without asking.
     pub unchecked: Option<Unchecked>,
+    /// Whether there were tasks to kill when the first page of its mapping was refused. A later task opens the file anew.
+    has_stopped_tasks: OnceLock<bool>,
 }
 
 impl Open {
@@ -140,7 +142,8 @@ impl Workdir {
         let is_unchecked = backing.is_some() && writes;
         let (handle, direct) = (self.scratch.new_handle(), is_unchecked && !may_pass);
         let unchecked = is_unchecked.then(|| Unchecked::new(&usage, opener, direct));
-        self.quota.files.write().insert(handle, Arc::new(Open { inode, descriptor, usage, unchecked }));
+        let open = Open { inode, descriptor, usage, unchecked, has_stopped_tasks: OnceLock::new() };
+        self.quota.files.write().insert(handle, Arc::new(open));
         if is_unchecked {
             passthrough::watch(&self.scratch, &self.quota);
         }
@@ -188,14 +191,19 @@ impl Workdir {
         let Err(error) = self.write(handle, offset, data) else { return Ok(()) };
         let own = |error: io::Error| Refusal::of(error.raw_os_error().unwrap_or(libc::EIO), Fault::from(error));
         let Refusal { errno, fault, .. } = error.downcast().unwrap_or_else(own);
-        if self.scratch.server.stop_tasks(&self.name, fault.clone().during("Cannot store a mapped file"))
+        let stop_tasks =
+            || self.scratch.server.stop_tasks(&self.name, fault.clone().during("Cannot store a mapped file"));
+        if let Ok(open) = self.handle(handle)
+            && *open.has_stopped_tasks.get_or_init(stop_tasks)
             && self.quota.may_overdraw(data.len() as u64)
-            && self.handle(handle).and_then(|open| open.write(offset, data)).is_ok()
+            && open.write(offset, data).is_ok()
         {
             return Ok(());
         }
         let fault = fault.during("What the task wrote to a mapped file was lost");
-        self.scratch.server.note_loss(&self.name, fault.clone());
+        if !self.has_loss() {
+            self.scratch.server.note_loss(&self.name, fault.clone());
+        }
         Err(Refusal::loss(errno, fault).into())
     }
 
