@@ -8,6 +8,7 @@ mod hdfs;
 mod http;
 mod local;
 mod original;
+mod proxies;
 mod s3;
 mod settings;
 pub mod uploading;
@@ -28,6 +29,7 @@ use url::Url;
 
 pub use self::http::{OriginId, as_batch};
 pub use self::local::{has_acl, has_node_layout};
+pub use self::proxies::proxy_variables;
 pub use self::settings::{Policy, Settings};
 use crate::error::{Fault, Result, printable};
 use crate::resource::{Version, Visibility};

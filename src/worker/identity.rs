@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::resource::hadoop::{FORWARDED_PREFIX, Properties};
+use crate::source::proxy_variables;
 
 const VARIABLES: [&str; 19] = [
     "HADOOP_CONF_DIR",
@@ -88,18 +89,23 @@ impl Identity {
         Self::new(self.uid, self.gid, self.groups.clone(), zone.into_iter().collect())
     }
 
-    pub fn without_proxies(&self) -> Self {
+    fn has_proxy_for(&self, scheme: &str) -> bool {
+        proxy_variables(scheme).iter().any(|name| self.environment.contains_key(*name))
+    }
+
+    pub fn without_proxies(self: &Arc<Self>) -> Arc<Self> {
         let mut direct = self.clone();
-        direct.environment.retain(|name, _| !(VARIABLES.contains(&&**name) && name.to_lowercase().ends_with("_proxy")));
+        for scheme in ["http", "https"].into_iter().filter(|scheme| self.has_proxy_for(scheme)) {
+            Arc::make_mut(&mut direct).environment.retain(|name, _| !proxy_variables(scheme).contains(&&**name));
+        }
         direct
     }
 
     /// Whether both go straight to the host of a web URL with this scheme, and trust the same certificates there.
     pub fn connects_directly_like(&self, other: &Self, scheme: &str) -> bool {
-        let proxies = [format!("{scheme}_proxy"), "all_proxy".to_owned()];
-        let mut names = self.environment.keys().chain(other.environment.keys());
         let agree = |name: &str| self.environment.get(name) == other.environment.get(name);
-        !names.any(|name| proxies.contains(&name.to_ascii_lowercase()))
+        !self.has_proxy_for(scheme)
+            && !other.has_proxy_for(scheme)
             && (scheme == "http" || agree("SSL_CERT_FILE") && agree("SSL_CERT_DIR"))
     }
 

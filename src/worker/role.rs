@@ -60,7 +60,7 @@ impl Profile {
         };
         // The HDFS library would send a KMS's keys and tokens through a proxy, which Hadoop's own client does not.
         if job.source().is_some_and(|url| url.scheme() == "hdfs") {
-            return Self::new(role, &identity.without_proxies().into());
+            return Self::new(role, &identity.without_proxies());
         }
         Self::new(role, identity)
     }

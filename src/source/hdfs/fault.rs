@@ -39,7 +39,7 @@ pub fn key_fault(error: &HdfsError) -> Option<Fault> {
     Some(if ["KMS HTTP error", "KMS request failed (5"].iter().any(|start| detail.starts_with(start)) {
         Cause::Transient
             .fault(explain("the KMS failed"))
-            .hint("Check that it is up, and in `no_proxy` if a proxy is set")
+            .hint("Check that it is up, and that this machine can reach it")
     } else if detail.starts_with("KMS request failed (40") || detail.starts_with("KMS rejected") {
         Cause::Refused.fault(explain("the KMS refused its key"))
     } else {

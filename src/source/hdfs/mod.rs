@@ -20,7 +20,7 @@ use self::fault::{fault, key_fault};
 use self::namenode::NameNodes;
 use self::unanswered::Unanswered;
 use super::hadoop::{self, Blocks, Chunks, FileSystem, Page, Setup, Status};
-use super::{Settings, Source};
+use super::{Settings, Source, proxy_variables};
 use crate::error::{Cause, Result, printable};
 
 /// The libraries must not read the site files themselves: they would not expand `${...}`.
@@ -31,7 +31,6 @@ const TIMEOUTS_MS: [(&str, &str); 3] = [
     ("ipc.client.rpc-timeout.ms", "15000"),
     ("dfs.client.socket-timeout", "10000"),
 ];
-const PLAIN_PROXY_VARIABLES: [&str; 4] = ["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"];
 
 pub type Clusters = hadoop::Clusters<Hdfs>;
 
@@ -75,7 +74,7 @@ impl Hdfs {
     /// Fails if the key for `path` would go through a proxy in clear. Workers have no proxy, so only a command can.
     async fn check_no_proxy_sees_key(&self, path: &str) -> Result<()> {
         let is_set = |name: &&str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-        match PLAIN_PROXY_VARIABLES.into_iter().find(is_set) {
+        match proxy_variables("http").into_iter().find(is_set) {
             Some(name) if self.status(path).await?.encrypted => Err(Cause::Refused
                 .fault(format!("`{}` is in an encryption zone, and `{name}` would see its keys", printable(path)))
                 .hint(format!("Use a `webhdfs:` URI, or unset `{name}` for this command"))),
