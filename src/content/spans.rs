@@ -18,7 +18,7 @@ use crate::prefetch::{Prefetcher, Scorecard, Stage};
 use crate::scheduler::{Priority, Reader};
 use crate::store::{Filling, Level, Patience, SparseFile, replaced};
 use crate::transfer::{Measurement, RemoteFile, Reservation};
-use crate::worker::{Call, Job, Outcome, Piece, Slot, Turn, Work};
+use crate::worker::{Call, Job, Outcome, Piece, Slot, Work, is_preemption};
 
 /// A span with its number in the member table.
 #[derive(Clone)]
@@ -126,7 +126,7 @@ impl Spans {
                 let _ = task.await;
             } else if let Some(task) = self.start(tree, vec![numbered.clone()], Reader::Task, None) {
                 match task.await {
-                    Err(fault) if Turn::default().was_ended_by(&fault) => {}
+                    Err(fault) if is_preemption(&fault) => {}
                     result => return result.and_then(|()| self.check(numbered.number)),
                 }
             }

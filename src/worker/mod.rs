@@ -44,4 +44,4 @@ pub use jobs::EMPTY_DIRECTORY_MARKER;
 pub use process::serve;
 pub use protocol::{Event, Job, MAX_BATCH_SPANS, Outcome, Part, Piece, Question};
 pub use shares::{Slot, Work};
-pub use turn::Turn;
+pub use turn::{Turn, is_preemption};

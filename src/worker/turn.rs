@@ -28,12 +28,17 @@ impl Default for Turn {
 impl Turn {
     /// Whether `fault` says that the job was preempted, and should be made again at once. The turn then doubles.
     pub fn was_ended_by(&mut self, fault: &Fault) -> bool {
-        let was_preempted = *fault == preempted();
+        let was_preempted = is_preemption(fault);
         if was_preempted {
             self.0 = self.0.saturating_mul(2);
         }
         was_preempted
     }
+}
+
+/// Whether `fault` says that a job was preempted.
+pub fn is_preemption(fault: &Fault) -> bool {
+    *fault == preempted()
 }
 
 pub(super) fn preempted() -> Fault {
