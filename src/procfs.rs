@@ -68,7 +68,7 @@ impl Status {
         self.number("PPid:").filter(|pid| *pid != 0)
     }
 
-    pub fn has_exited(&self) -> bool {
+    fn has_exited(&self) -> bool {
         matches!(self.words("State:").next(), Some("Z" | "X"))
     }
 

@@ -53,7 +53,7 @@ use self::apps::Apps;
 use self::instance::ContainerState;
 use self::share::Shares;
 use self::verdict::Outstanding;
-pub use self::verdict::{GUARD_POLL_INTERVAL, GUARD_TIMEOUT};
+pub use self::verdict::{GUARD_TIMEOUT, await_kill};
 use crate::cache::Cache;
 
 /// Makes the kernel forget what was in a working directory, and unless the flag is set the directory itself.

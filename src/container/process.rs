@@ -31,9 +31,10 @@ impl Process {
         *self == Self::UNSEEN || Self::find(self.pid) == Some(*self)
     }
 
-    /// Whether nothing can change its exit status any more.
-    pub fn is_ending(&self) -> bool {
-        !self.exists() || Status::of(self.pid).is_none_or(|status| status.is_exiting() || status.has_fatal_signal())
+    /// Whether nothing can change its exit status any more. That is never known of one that cannot be seen.
+    pub(super) fn is_ending(&self) -> bool {
+        let is_doomed = |status: Status| status.is_exiting() || status.has_fatal_signal();
+        *self != Self::UNSEEN && (!self.exists() || Status::of(self.pid).is_none_or(is_doomed))
     }
 
     pub(super) fn root(&self) -> Option<OwnedFd> {

@@ -20,7 +20,7 @@ use crate::resource::FetchMode;
 
 /// How long an error is held back for a guard to kill its task.
 pub const GUARD_TIMEOUT: Duration = Duration::from_secs(10);
-pub const GUARD_POLL_INTERVAL: Duration = Duration::from_millis(5);
+const GUARD_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The failed attempts of all live containers, by inode. Every request consults it, so it never waits for a disk.
 #[derive(Default)]
@@ -168,10 +168,7 @@ impl Containers {
         }
         let failure = Failure { attempt: None, resource: None, fault, tasks: tasks.clone() };
         self.change_failures(container, |failures| failures.add(failure));
-        let started = Instant::now();
-        while started.elapsed() < GUARD_TIMEOUT && !tasks.iter().all(Process::is_ending) {
-            std::thread::sleep(GUARD_POLL_INTERVAL);
-        }
+        self.runtime.block_on(await_kill(&tasks));
         true
     }
 
@@ -188,6 +185,14 @@ impl Containers {
     pub fn problems_of(&self, container: &Container, task: Process) -> Result<Vec<Problem>> {
         let record = &container.lock_live()?.record;
         Ok(record.problems(|failure| failure.tasks.contains(&task)))
+    }
+}
+
+/// Waits until guards have killed these processes or threads, or have had their time.
+pub async fn await_kill(victims: &[Process]) {
+    let started = Instant::now();
+    while started.elapsed() < GUARD_TIMEOUT && !victims.iter().all(Process::is_ending) {
+        tokio::time::sleep(GUARD_POLL_INTERVAL).await;
     }
 }
 

@@ -7,7 +7,7 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fuser::{Errno, INodeNo};
 use parking_lot::Mutex;
@@ -16,9 +16,8 @@ use super::layout::Inode;
 use super::view::Denial;
 use super::{Area, errno};
 use crate::cache::{Cache, Stage};
-use crate::container::{Action, Attempt, Containers, GUARD_POLL_INTERVAL, GUARD_TIMEOUT, Reader};
+use crate::container::{Action, Attempt, Containers, Process, Reader, await_kill};
 use crate::error::Fault;
-use crate::procfs::Status;
 
 /// Time for a reader to take its bytes from the page cache before they are dropped. It also bounds what a standing
 /// failure costs the other readers of that page: one trip to the server in each such interval.
@@ -121,11 +120,8 @@ impl Outcomes {
         };
         if self.book(reader, inode, charge).await {
             // A task that saw the error could report success before its guard has acted.
-            let is_dead = || Status::of(reader.thread).is_none_or(|it| it.has_exited() || it.has_fatal_signal());
-            let started = Instant::now();
-            while started.elapsed() < GUARD_TIMEOUT && (reader.thread == 0 || !is_dead()) {
-                tokio::time::sleep(GUARD_POLL_INTERVAL).await;
-            }
+            let thread = if reader.thread == 0 { Some(Process::UNSEEN) } else { Process::find(reader.thread) };
+            await_kill(thread.as_slice()).await;
         }
     }
 
