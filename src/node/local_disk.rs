@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, Mode};
+use rustix::fs::{Access, Mode, StatFs};
 
 use crate::error::{During, Fault, Result};
 
@@ -26,6 +26,10 @@ impl Medium {
     pub fn of(path: &Path) -> Option<Self> {
         let existing = path.ancestors().find(|ancestor| ancestor.exists())?;
         rustix::fs::access(existing, Access::WRITE_OK | Access::EXEC_OK).ok()?;
+        Some(Self::of_file_system(&rustix::fs::statfs(existing).ok()?))
+    }
+
+    pub fn of_file_system(file_system: &StatFs) -> Self {
         const EXT: u32 = 0xEF53;
         const XFS: u32 = 0x5846_5342;
         const BTRFS: u32 = 0x9123_683E;
@@ -35,11 +39,11 @@ impl Medium {
         const ECRYPTFS: u32 = 0xF15F;
         const OVERLAY: u32 = 0x794C_7630;
         const TMPFS: u32 = 0x0102_1994;
-        Some(match rustix::fs::statfs(existing).ok()?.f_type as u32 {
+        match file_system.f_type as u32 {
             EXT | XFS | BTRFS | ZFS | F2FS | BCACHEFS | ECRYPTFS | OVERLAY => Self::Disk,
             TMPFS => Self::Memory,
             _ => Self::Elsewhere,
-        })
+        }
     }
 }
 

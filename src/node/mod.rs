@@ -24,6 +24,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use launch::{launch, serve_launched};
+pub use local_disk::Medium;
 pub use mounts::{clear_dead, read_ahead_setting};
 
 use crate::config::{Config, LogFormat, LogLevel};

@@ -92,6 +92,17 @@ fn a_node_without_root_delivers_from_a_working_directory_that_the_task_closed() 
 }
 
 #[test]
+fn output_that_is_kept_in_memory_is_said_not_to_survive_a_reboot() {
+    for cache in Output::both() {
+        let node = Node::with_config(&format!("cache_dirs = ['{cache}/cache']"));
+        let is_in_memory = node.sh(&format!("stat -f -c %T {cache}")).ok() == "tmpfs";
+        let clash = "sidefs run --output o -- sh -c \"echo 1 > f; mkdir -p $PWD/o; echo 2 > $PWD/o/f\"";
+        let outcome = node.sh(clash).exits(125).says(&["already exists", "It is kept"]);
+        assert_eq!(outcome.stderr.contains("will not survive a reboot"), is_in_memory, "{outcome:#?}");
+    }
+}
+
+#[test]
 fn runs_that_share_an_output_merge_their_directories() {
     let node = Node::start();
     for out in Output::both() {

@@ -28,6 +28,7 @@ use super::{signals, terminal};
 use crate::container::{ContainerView, Ending, Leftovers};
 use crate::control::{Client, Request};
 use crate::error::{During, Fault, Result};
+use crate::node::Medium;
 use crate::text;
 use crate::tree::{Directory, Follow};
 
@@ -86,7 +87,7 @@ pub fn deliver_to(client: &Client, ending: &Ending, directory: Option<OwnedFd>, 
             let paths = client.ask(&Request::Leftovers { id: id.clone() }).unwrap_or_else(|_| ending.leftovers.clone());
             if let Err(fault) = durable::sync_in_place(&source, &paths) {
                 terminal::warning(&format!("The output that is kept may not survive a power cut: {fault}"));
-            } else if rustix::fs::fstatfs(&source).is_ok_and(|it| it.f_type as u32 == libc::TMPFS_MAGIC as u32) {
+            } else if rustix::fs::fstatfs(&source).is_ok_and(|it| Medium::of_file_system(&it) == Medium::Memory) {
                 terminal::warning("The output that is kept will not survive a reboot, since the cache is on a tmpfs");
             }
         }
