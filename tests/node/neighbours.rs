@@ -506,21 +506,26 @@ for n in range(1000): pages[n << 16] = 1; time.sleep(0.02)";
     assert_eq!(outcome.says(&["no space left"]).code, 128 + libc::SIGKILL);
 }
 
+const OVERSIZED_MAPPING: &str = "
+file = os.open('big', os.O_CREAT | os.O_RDWR); os.ftruncate(file, 40 << 20)
+with mmap.mmap(file, 0) as pages: pages[:] = b'x' * len(pages)";
+
 #[test]
 fn a_mapped_page_that_is_refused_fails_the_run() {
     let Some((node, _disk)) = node_on_disk("32M", "", "") else { return };
-    let mapped = "
-file = os.open('big', os.O_CREAT | os.O_RDWR); os.ftruncate(file, 40 << 20)
-with mmap.mmap(file, 0) as pages: pages[:] = b'x' * len(pages)";
-    node.sh_as(ALICE, &python(&node, mapped)).exits(125).says(&["mapped file was lost", "no space left"]);
-    let rebinding = format!("{mapped}\nos.close(file); os.system('sidefs container rebind c --discard')");
+    node.sh_as(ALICE, &python(&node, OVERSIZED_MAPPING)).exits(125).says(&["mapped file was lost", "no space left"]);
+    let rebinding = format!("{OVERSIZED_MAPPING}\nos.close(file); os.system('sidefs container rebind c --discard')");
     let run = python(&node, &rebinding).replace("--discard", "--discard --id c");
     node.sh_as(ALICE, &run).exits(125).says(&["mapped file was lost"]);
     // Only the record can tell of this one, since the directory cannot be opened.
-    let closing = format!("{mapped}\nos.close(file); os.chmod('.', 0)");
+    let closing = format!("{OVERSIZED_MAPPING}\nos.close(file); os.chmod('.', 0)");
     node.sh_as(ALICE, &python(&node, &closing)).exits(125).says(&["mapped file was lost"]);
+}
 
-    let delivering = python(&node, mapped).replace("--discard", "--output $HOME/out");
+#[test]
+fn a_run_that_delivers_output_tells_of_a_loss_once() {
+    let Some((node, _disk)) = node_on_disk("32M", "", "") else { return };
+    let delivering = python(&node, OVERSIZED_MAPPING).replace("--discard", "--output $HOME/out");
     let outcome = node.sh_as(ALICE, &delivering).exits(125).says(&["Moved the task's output"]);
     assert_eq!(outcome.stderr.matches("mapped file was lost").count(), 1, "{outcome:#?}");
 }
