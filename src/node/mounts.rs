@@ -145,15 +145,47 @@ fn unmount(path: &Path) -> io::Result<()> {
 }
 
 fn mount_fault(error: &io::Error) -> Fault {
-    let fault = Fault::other(format!("cannot mount FUSE: {}", error.to_string().trim()));
-    match File::options().read(true).write(true).open("/dev/fuse") {
+    const DEVICE: &str = "/dev/fuse";
+    let (said, is_root) = (error.to_string(), rustix::process::geteuid().is_root());
+    let fault = Fault::other(format!("cannot mount FUSE: {}", said.trim()));
+    // A missing privilege gives EPERM, and a security module EACCES. Both come only as words.
+    let is_denied = said.contains("mount failed: Permission denied") || said.contains("EACCES");
+    match File::options().read(true).write(true).open(DEVICE) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             Fault::other("cannot mount FUSE: there is no `/dev/fuse`")
                 .hint("Load the `fuse` kernel module; a container needs `--device /dev/fuse`")
         }
-        Err(_) => Fault::other("cannot mount FUSE: this user may not open `/dev/fuse`")
-            .hint("Ask an administrator to give it mode 0666, or to run a shared node with `sidefs mount /run/sidefs`"),
-        Ok(_) if rustix::process::geteuid().is_root() => fault.hint("In a container, mounting needs `CAP_SYS_ADMIN`"),
-        Ok(_) => fault.hint("Mounting without root needs `fusermount3`, from the package `fuse3`"),
+        Err(error) => {
+            let mode_allows = is_root || std::fs::metadata(DEVICE).is_ok_and(|it| it.mode() & 0o666 == 0o666);
+            Fault::other("cannot mount FUSE: this user may not open `/dev/fuse`").hint(match error.raw_os_error() {
+                Some(libc::EACCES) if mode_allows => policy_hint(),
+                _ if mode_allows => "A container needs `--device /dev/fuse`",
+                _ => {
+                    "Ask an administrator to give it mode 0666, or to run a shared node with `sidefs mount /run/sidefs`"
+                }
+            })
+        }
+        Ok(_) if is_denied => fault.hint(policy_hint()),
+        Ok(_) if is_root => fault.hint("In a container, mounting needs `CAP_SYS_ADMIN`"),
+        Ok(_) if error.kind() == io::ErrorKind::NotFound => {
+            fault.hint("Mounting without root needs `fusermount3`, from the package `fuse3`")
+        }
+        Ok(_) => fault.hint("`sidefs doctor` checks whether `fusermount3` can gain root here"),
+    }
+}
+
+/// What to do about the security module that is in force.
+fn policy_hint() -> &'static str {
+    let says = |file: &str, value: &str| std::fs::read_to_string(file).is_ok_and(|text| text.trim() == value);
+    if says("/sys/fs/selinux/enforce", "1") {
+        "SELinux has probably refused it; `ausearch -m avc -ts recent` shows the rule. Start the node from a login shell \
+         or as a systemd service, or have the policy allow the mount"
+    } else if !says("/sys/module/apparmor/parameters/enabled", "Y") {
+        "A security module such as AppArmor or SELinux has probably refused it; see the kernel's log"
+    } else if rustix::process::geteuid().is_root() {
+        "AppArmor has probably refused it; a container needs `--security-opt apparmor=unconfined`"
+    } else {
+        "AppArmor has probably refused it. Ubuntu lets `fusermount3` mount only under your home directory, `/tmp`, \
+         `/mnt`, `/media` and `/run/user/UID`; an administrator can add places in `/etc/apparmor.d/local/fusermount3`"
     }
 }

@@ -115,6 +115,31 @@ fn a_closed_fuse_device_is_explained() {
     Sandbox::new().sh_as(User::BOB, "sidefs mount mnt").fails(&["may not open `/dev/fuse`", "hint:"]);
 }
 
+/// No policy is loaded here, so its refusal is injected, and `/sys` is made to say that it is in force.
+#[test]
+fn a_mount_that_a_security_module_refuses_does_not_blame_the_package() {
+    if !needs_root() || !needs(&["strace", "fusermount3"]) {
+        return;
+    }
+    private_mounts_with_fuse();
+    let sandbox = Sandbox::new();
+    sandbox.write("refusing", "#!/bin/sh\necho 'fusermount3: mount failed: Permission denied' >&2; exit 1");
+    sandbox.sh("chmod 755 refusing; mount -t tmpfs tmpfs /sys/module; mount -t tmpfs tmpfs /sys/fs").ok();
+    let mount = "timeout 60 sidefs mount mnt --cache-dir cache --foreground";
+    let as_user = |helper: &str| sandbox.sh_as(User::BOB, &format!("FUSERMOUNT_PATH={helper} {mount}"));
+    let refused = |by_user: &[&str], by_root: &[&str]| {
+        assert!(!as_user("$PWD/../refusing").fails(by_user).stderr.contains("fuse3"));
+        sandbox.sh(&format!("strace -f -o /dev/null -e inject=mount:error=EACCES {mount}")).fails(by_root);
+    };
+    refused(&["AppArmor or SELinux"], &["AppArmor or SELinux"]);
+    sandbox.write("/sys/module/apparmor/parameters/enabled", "Y\n");
+    refused(&["AppArmor has", "`/tmp`", "/etc/apparmor.d/local/fusermount3"], &["apparmor=unconfined"]);
+    sandbox.write("/sys/fs/selinux/enforce", "1");
+    refused(&["SELinux has", "ausearch"], &["SELinux has"]);
+    as_user("$PWD/absent").fails(&["the package `fuse3`"]);
+    assert!(!as_user("false").fails(&["sidefs doctor"]).stderr.contains("fuse3"));
+}
+
 #[test]
 fn output_left_by_a_job_whose_node_is_gone_is_listed_by_the_next() {
     let script = "export SIDEFS_CACHE_DIR=cache
