@@ -21,7 +21,7 @@ fn on_both(name: &str, test: impl Fn(Via, &Node, &str)) {
     }
 }
 
-fn read_at(path: &Path, offset: usize) -> io::Result<Vec<u8>> {
+pub fn read_at(path: &Path, offset: usize) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; 1000];
     File::open(path)?.read_exact_at(&mut bytes, offset as u64).map(|()| bytes)
 }
@@ -29,6 +29,27 @@ fn read_at(path: &Path, offset: usize) -> io::Result<Vec<u8>> {
 /// What the node says went wrong with the entry `file`.
 pub fn recorded_error(node: &Node, file: &Path) -> String {
     node.entry(file.parent().unwrap(), file.file_name().unwrap().to_str().unwrap())["error"].to_string()
+}
+
+/// Makes `conf`, which has the cluster's settings and these.
+pub fn add_site_file(node: &Node, settings: &[(&str, &str)]) {
+    let property =
+        |(name, value): &(&str, &str)| format!("<property><name>{name}</name><value>{value}</value></property>");
+    let site: String = settings.iter().map(property).collect();
+    node.sh("cp -R $HADOOP_CONF_DIR conf").ok();
+    node.write("conf/hdfs-site.xml", format!("<configuration>{site}</configuration>"));
+}
+
+/// What Hadoop's own client reads at `uris` with the settings in `conf`. That must be one line.
+pub fn hadoops_cat(node: &Node, uris: &str) -> String {
+    let cat = format!(
+        "{}/target/test-servers/hadoop/java -XX:TieredStopAtLevel=1 -cp \"conf:{}\" org.apache.hadoop.fs.FsShell \
+         -conf conf/hdfs-site.xml -cat {uris}",
+        env!("CARGO_MANIFEST_DIR"),
+        class_path().unwrap().trim()
+    );
+    // Hadoop logs to the same stream.
+    node.sh(&cat).ok().lines().last().unwrap().to_owned()
 }
 
 #[test]
@@ -249,6 +270,31 @@ fn no_proxy_sees_the_keys_of_an_encryption_zone() {
 }
 
 #[test]
+fn a_kms_that_the_settings_name_must_be_under_the_allowed_prefixes() {
+    let Some(hadoop) = Hadoop::shared() else { return };
+    let (real, other) = (hadoop.run(&["kms"]), Origin::start());
+    hadoop.make_zone("/allowed/zone");
+    hadoop.write("create", "/allowed/zone/f", "secret");
+    hadoop.put("/allowed/f", "plain");
+    let run = |node: &Node, kms: &str, path: &str| {
+        let ignore = "-D dfs.client.ignore.namenode.default.kms.uri=true";
+        let options =
+            if kms.is_empty() { kms } else { &format!("{ignore} -D 'hadoop.security.key.provider.path={kms}'") };
+        node.sh(&format!("sidefs run {options} --files hdfs://mini/allowed/{path} -- cat f"))
+    };
+    let node =
+        hadoop.node(&format!("allowed_prefixes = ['hdfs://mini/', '{}']", real.replace("kms://http@", "http://")));
+    assert_eq!(run(&node, &real, "zone/f").ok(), "secret");
+
+    let (node, other_kms) =
+        (hadoop.node("allowed_prefixes = ['hdfs://mini/']"), other.url("kms").replace("http://", "kms://http@"));
+    run(&node, &other_kms, "zone/f").exits(125).says(&["encryption zone", "KMS", "`allowed_prefixes`"]);
+    assert_eq!(run(&node, &other_kms, "f").ok(), "plain");
+    // The name node's own choice needs no entry.
+    assert_eq!((run(&node, "", "zone/f").ok(), other.requests()), ("secret".to_owned(), 0));
+}
+
+#[test]
 fn a_snapshot_keeps_its_version() {
     on_both("snapshot", |via, node, root| {
         via.put(&format!("{root}/f"), "old");
@@ -397,25 +443,14 @@ fn viewfs_leads_where_it_leads_hadoops_client() {
         ("fs.viewfs.mounttable.Main.linkFallback", "hdfs://mini/view/rest"),
         ("fs.viewfs.mounttable.whole.linkMergeSlash", "hdfs://mini/view"),
     ];
-    let site: String = settings
-        .map(|(name, value)| format!("<property><name>{name}</name><value>{value}</value></property>"))
-        .concat();
-    node.sh("cp -R $HADOOP_CONF_DIR conf").ok();
-    node.write("conf/hdfs-site.xml", format!("<configuration>{site}</configuration>"));
+    add_site_file(&node, &settings);
     let sh = |script: &str| node.sh(&format!("export HADOOP_CONF_DIR=$PWD/conf; {script}"));
 
     let uris = "viewfs://Main/data/f viewfs:///data/inner/f viewfs://Main/other/f viewfs://Main/database \
                 viewfs://Main/deep/alias viewfs://whole/one";
     let ours = sh(&format!("for uri in {uris}; do sidefs run --files $uri -- sh -c 'cat *'; done")).ok();
-    let theirs = format!(
-        "{}/target/test-servers/hadoop/java -XX:TieredStopAtLevel=1 -cp \"conf:{}\" org.apache.hadoop.fs.FsShell \
-         -conf conf/hdfs-site.xml -cat {uris}",
-        env!("CARGO_MANIFEST_DIR"),
-        class_path().unwrap().trim()
-    );
     assert_eq!(ours, "data/fnested/frest/other/frest/databaseoneone");
-    // Hadoop logs to the same stream.
-    assert_eq!(ours, sh(&theirs).ok().lines().last().unwrap());
+    assert_eq!(ours, hadoops_cat(&node, uris));
     assert_eq!(sh("sidefs run --files viewfs:///data/a%20b -- cat 'a b'").ok(), "data/a b");
 
     // The link has the name that the job knows, and a path without a scheme is on the default file system.

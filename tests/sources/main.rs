@@ -3,6 +3,7 @@
 
 mod conformance;
 mod hadoop_cluster;
+mod hadoop_federation;
 mod hadoop_secure_tests;
 mod hadoop_site_files;
 mod hadoop_tests;

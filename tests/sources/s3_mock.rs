@@ -78,6 +78,10 @@ impl Reply {
         Self { status, ..Self::ok(&format!("<?xml version=\"1.0\"?>\n<Error><Code>{code}</Code>{more}</Error>")) }
     }
 
+    pub fn with_status(self, status: u16) -> Self {
+        Self { status, ..self }
+    }
+
     pub fn with(mut self, name: &'static str, value: &str) -> Self {
         self.headers.push((name, value.to_owned()));
         self

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+pub use self::viewfs::mount_target;
 use super::{Declaration, Kind, Limits, Uri, Visibility, source_name};
 use crate::error::{During, Fault, Result};
 use crate::text;

@@ -1,19 +1,53 @@
-//! `viewfs:`, a mount table in the client's settings that leads to other file systems.
+//! Mount tables in the client's settings, which lead to other file systems: those of `viewfs:`, and those laid over
+//! another scheme.
 
 use std::collections::BTreeMap;
 
 use url::Url;
 
-use crate::error::{Fault, Result};
-use crate::resource::decode_path;
+use crate::error::{During, Fault, Result};
+use crate::resource::{decode_path, redacted};
 
 const PREFIX: &str = "fs.viewfs.mounttable.";
 /// Any of these may claim a path, so a table that has one is refused as a whole.
 const UNSUPPORTED: [&str; 3] = ["linkRegex.", "linkNfly.", "linkMerge."];
+/// The classes that give an ordinary scheme mount tables.
+const OVERLOADS: [&str; 2] = [".ViewDistributedFileSystem", ".ViewFileSystemOverloadScheme"];
 
-/// The URL that `url` stands for.
+/// The URL that a `viewfs:` URL stands for.
 pub fn resolve(url: &Url, settings: &BTreeMap<String, String>) -> Result<Url> {
-    let table = table_name(url, settings);
+    follow(url, &table_name(url, settings), settings)
+}
+
+/// Where `url` leads if its scheme is overloaded and its host has a mount table.
+///
+/// The target may be on that same host and must not be looked up again. So this is asked whenever a source is opened,
+/// and the URI that is stored or written to a manifest stays as it was.
+pub fn mount_target(url: &Url, settings: &BTreeMap<String, String>) -> Result<Option<Url>> {
+    let scheme = url.scheme();
+    let class = settings.get(&format!("fs.{scheme}.impl"));
+    if !class.is_some_and(|class| OVERLOADS.iter().any(|name| class.ends_with(name))) {
+        return Ok(None);
+    } else if settings.contains_key(&format!("{PREFIX}path")) {
+        return Err(Fault::other(format!("sidefs does not load the mount tables that `{PREFIX}path` names"))
+            .hint("Put their links into `core-site.xml`, and leave that setting out"));
+    }
+    let ignores_port = settings.get("fs.viewfs.ignore.port.in.mount.table.name");
+    let has_port = ignores_port.is_some_and(|value| value.eq_ignore_ascii_case("false"));
+    let table = if has_port { url.authority() } else { url.host_str().unwrap_or_default() };
+    let links = format!("{PREFIX}{table}.link");
+    if !settings.keys().any(|name| name.starts_with(&links)) {
+        return Ok(None);
+    }
+    let target = follow(url, table, settings).during(|| "cannot follow its mount table")?;
+    if target.scheme() != scheme {
+        return Err(Fault::other(format!("its mount table leads away from `{scheme}:`, to `{}`", redacted(&target)))
+            .hint("Write that URI instead"));
+    }
+    Ok(Some(target))
+}
+
+fn follow(url: &Url, table: &str, settings: &BTreeMap<String, String>) -> Result<Url> {
     let prefix = format!("{PREFIX}{table}.");
     let path = String::from_utf8(decode_path(url.path())).map_err(|_| Fault::other("the path is not UTF-8"))?;
     let (wanted, written) = (names(&path), names(url.path()));

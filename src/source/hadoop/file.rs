@@ -11,8 +11,9 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use url::Url;
 
-use super::{Chunks, FileSystem, Kind, Setup, inode_path, walk, write};
+use super::{Chunks, FileSystem, Kind, Setup, Status, inode_path, walk, write};
 use crate::error::{Cause, Fault, Result};
+use crate::resource::hadoop::mount_target;
 use crate::resource::{Version, decode_path, encode_name};
 use crate::source::{Body, Children, Probe, Purpose, Settings, Source};
 
@@ -20,6 +21,8 @@ use crate::source::{Body, Children, Probe, Purpose, Settings, Source};
 const SETTINGS_LIFE: Duration = Duration::from_secs(1);
 /// Blocks move and their access tokens expire.
 const OPENED_LIFE: Duration = Duration::from_secs(30);
+/// How long a cluster that has failed on an inode path is not asked for another.
+const NO_INODES_LIFE: Duration = Duration::from_secs(30);
 const MAX_OPENED: usize = 256;
 
 type Properties = Arc<BTreeMap<String, String>>;
@@ -33,6 +36,8 @@ struct Cluster<F: FileSystem> {
     setup: Setup,
     system: F,
     opened: Mutex<HashMap<String, Arc<Opening<F>>>>,
+    /// When it last failed on an inode path while it answered for names.
+    failed_on_inode: Mutex<Option<Instant>>,
 }
 
 /// Ranges that start together wait for one look-up.
@@ -45,6 +50,8 @@ struct Opening<F: FileSystem> {
 struct File<F: FileSystem> {
     cluster: Arc<Cluster<F>>,
     path: String,
+    /// A mount table led here, so `path` need not be the one in the URI.
+    is_mounted: bool,
 }
 
 impl<F: FileSystem> Default for Clusters<F> {
@@ -61,18 +68,24 @@ impl<F: FileSystem> Clusters<F> {
         settings: &Settings,
         connect: impl FnOnce(&Setup) -> Result<F>,
     ) -> Result<Arc<dyn Source>> {
-        let (path, setup) = (path_of(url)?, Setup::new(url, self.properties(settings)?, settings)?);
+        let properties = self.properties(settings)?;
+        let mounted = mount_target(url, &properties)?;
+        mounted.iter().try_for_each(|target| settings.policy.check(target))?;
+        let url = mounted.as_ref().unwrap_or(url);
+        let (path, setup) = (path_of(url)?, Setup::new(url, properties, settings)?);
         let key = format!("{}://{}", url.scheme(), url.authority());
         let mut connected = self.connected.lock();
         let cluster = match connected.get(&key).filter(|cluster| cluster.setup == setup) {
             Some(cluster) => cluster.clone(),
             None => {
-                let cluster = Arc::new(Cluster { system: connect(&setup)?, setup, opened: Mutex::default() });
+                let system = connect(&setup.in_order_of_asking())?;
+                let cluster =
+                    Arc::new(Cluster { system, setup, opened: Mutex::default(), failed_on_inode: Mutex::default() });
                 connected.insert(key, cluster.clone());
                 cluster
             }
         };
-        Ok(Arc::new(File { cluster, path }))
+        Ok(Arc::new(File { cluster, path, is_mounted: mounted.is_some() }))
     }
 
     fn properties(&self, settings: &Settings) -> Result<Properties> {
@@ -123,16 +136,38 @@ impl<F: FileSystem> File<F> {
     /// another was read in its place. Opening the inode closes that gap.
     async fn open(&self, version: &Version) -> Result<F::Opened> {
         let system = &self.cluster.system;
-        // A snapshot shares its inode with the live file, and a router has no inodes: both go by path.
-        if let Some(inode) = inode_path(version).filter(|_| !self.path.contains("/.snapshot/")) {
-            match system.status(&inode).await {
-                Ok(status) if status.version() == *version => return system.open(&inode).await,
-                Err(fault) if fault.cause == Cause::Transient => return Err(fault),
-                _ => {}
+        if let Some(inode) = self.inode_of(version).await? {
+            return system.open(&inode).await;
+        }
+        // Without an inode, the name is checked on both sides of the look-up that finds the blocks.
+        self.confirm(version).await?;
+        let opened = system.open(&self.path).await?;
+        self.confirm(version).await.map(|()| opened)
+    }
+
+    /// The inode path that leads to `version`, if the cluster has one.
+    async fn inode_of(&self, version: &Version) -> Result<Option<String>> {
+        let Cluster { system, failed_on_inode, .. } = &*self.cluster;
+        let has_none = failed_on_inode.lock().is_some_and(|time| time.elapsed() < NO_INODES_LIFE);
+        // A snapshot shares its inode with the live file.
+        let Some(inode) = inode_path(version).filter(|_| !has_none && !self.path.contains("/.snapshot/")) else {
+            return Ok(None);
+        };
+        let may_pass = |found: &Result<Status>| found.as_ref().is_err_and(|fault| fault.cause == Cause::Transient);
+        let mut found = system.status(&inode).await;
+        // Some routers refuse such a path with a plain `IOException`, which looks like a passing fault. It is none if
+        // it comes again just after the name has been answered. A server that asks for a pause gets it.
+        if may_pass(&found) {
+            if let Err(fault @ Fault { retry_after: Some(_), .. }) = found {
+                return Err(fault);
+            }
+            self.confirm(version).await?;
+            found = system.status(&inode).await;
+            if may_pass(&found) {
+                *failed_on_inode.lock() = Some(Instant::now());
             }
         }
-        self.confirm(version).await?;
-        system.open(&self.path).await
+        Ok(found.is_ok_and(|status| status.version() == *version).then_some(inode))
     }
 
     async fn start(&self, version: &Version, range: Range<u64>) -> Result<Chunks> {
@@ -189,7 +224,7 @@ impl<F: FileSystem> Source for File<F> {
     async fn location(&self) -> Result<String> {
         let mut addresses = self.cluster.setup.nodes.addresses.clone();
         addresses.sort();
-        Ok(addresses.join(","))
+        Ok(addresses.join(",") + if self.is_mounted { &self.path } else { "" })
     }
 
     async fn write(&self, local: &std::path::Path, purpose: Purpose) -> Result<()> {

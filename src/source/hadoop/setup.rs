@@ -40,6 +40,16 @@ impl Setup {
         })
     }
 
+    /// A copy for one connection. Routers share the load only if their clients start at different ones.
+    pub fn in_order_of_asking(&self) -> Self {
+        let (mut copy, key) = (self.clone(), "dfs.client.failover.random.order");
+        let own = self.nodes.service.as_ref().and_then(|service| self.properties.get(&format!("{key}.{service}")));
+        if own.or(self.properties.get(key)).is_none_or(|value| !value.eq_ignore_ascii_case("false")) {
+            fastrand::shuffle(&mut copy.nodes.addresses);
+        }
+        copy
+    }
+
     /// The delegation token that was issued for this cluster, if any. May block on DNS.
     pub fn token(&self) -> Option<&Token> {
         if self.tokens.is_empty() {

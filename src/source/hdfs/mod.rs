@@ -1,6 +1,7 @@
 //! `hdfs:`, over Hadoop's own protocols. `hdfs-native` moves the bytes.
 
 mod fault;
+mod kms;
 mod namenode;
 mod unanswered;
 
@@ -20,8 +21,8 @@ use self::fault::{fault, key_fault};
 use self::namenode::NameNodes;
 use self::unanswered::Unanswered;
 use super::hadoop::{self, Blocks, Chunks, FileSystem, Page, Setup, Status};
-use super::{Settings, Source, proxy_variables};
-use crate::error::{Cause, Result, printable};
+use super::{Policy, Settings, Source, proxy_variables};
+use crate::error::{Cause, During, Result, printable};
 
 /// The libraries must not read the site files themselves: they would not expand `${...}`.
 const NO_CONF_DIR: &str = "/dev/null";
@@ -36,7 +37,7 @@ pub type Clusters = hadoop::Clusters<Hdfs>;
 
 impl Clusters {
     pub fn open(&self, url: &Url, settings: &Arc<Settings>) -> Result<Arc<dyn Source>> {
-        self.open_with(url, settings, Hdfs::new)
+        self.open_with(url, settings, |setup| Hdfs::new(setup, &settings.policy))
     }
 }
 
@@ -47,13 +48,16 @@ pub struct Hdfs {
     user: Option<String>,
     /// The libraries present whatever credentials they find, so an anonymous reader must stop short of them.
     would_log_in: bool,
+    /// Why no file in an encryption zone can be read or written, if so.
+    keys_allowed: Result<()>,
     names: NameNodes,
     client: Mutex<Option<Arc<Client>>>,
 }
 
 impl Hdfs {
-    fn new(setup: &Setup) -> Result<Self> {
-        let properties = client_properties(setup);
+    fn new(setup: &Setup, policy: &Policy) -> Result<Self> {
+        let mut properties = client_properties(setup);
+        let keys_allowed = kms::choose(&mut properties, policy).and_then(|()| check_no_proxy());
         let secure = properties.get("hadoop.security.authentication").is_some_and(|method| method != "simple");
         let has_tokens = std::env::var_os("HADOOP_TOKEN_FILE_LOCATION").is_some();
         let user = (!secure).then(|| setup.user.clone());
@@ -62,6 +66,7 @@ impl Hdfs {
             names: NameNodes::new(setup, properties.clone(), user.clone())?,
             would_log_in: setup.anonymous && (secure || has_tokens),
             client: Mutex::default(),
+            keys_allowed,
             properties,
             user,
         })
@@ -71,15 +76,11 @@ impl Hdfs {
         if self.would_log_in { Err(Cause::Refused.fault("the cluster asks for credentials")) } else { Ok(()) }
     }
 
-    /// Fails if the key for `path` would go through a proxy in clear. Workers have no proxy, so only a command can.
-    async fn check_no_proxy_sees_key(&self, path: &str) -> Result<()> {
-        let is_set = |name: &&str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-        match proxy_variables("http").into_iter().find(is_set) {
-            Some(name) if self.status(path).await?.encrypted => Err(Cause::Refused
-                .fault(format!("`{}` is in an encryption zone, and `{name}` would see its keys", printable(path)))
-                .hint(format!("Use a `webhdfs:` URI, or unset `{name}` for this command"))),
-            _ => Ok(()),
+    async fn check_key_allowed(&self, path: &str) -> Result<()> {
+        if self.keys_allowed.is_ok() || !self.status(path).await?.encrypted {
+            return Ok(());
         }
+        self.keys_allowed.clone().during(|| format!("`{}` is in an encryption zone", printable(path)))
     }
 
     async fn client(&self) -> Result<Arc<Client>> {
@@ -102,6 +103,15 @@ impl Hdfs {
     }
 }
 
+/// Fails if keys would go through a proxy in clear. Workers have no proxy, so only a command can.
+fn check_no_proxy() -> Result<()> {
+    let is_set = |name: &&str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    let Some(name) = proxy_variables("http").into_iter().find(is_set) else { return Ok(()) };
+    Err(Cause::Refused
+        .fault(format!("`{name}` would see its keys"))
+        .hint(format!("Use a `webhdfs:` URI, or unset `{name}` for this command")))
+}
+
 fn client_properties(setup: &Setup) -> HashMap<String, String> {
     let mut properties: HashMap<_, _> = TIMEOUTS_MS.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
     properties.extend(setup.properties.iter().map(|(name, value)| (name.clone(), value.clone())));
@@ -109,10 +119,6 @@ fn client_properties(setup: &Setup) -> HashMap<String, String> {
     properties.retain(|name, _| !name.starts_with("dfs.client.failover."));
     // Hadoop checks a name node's principal against the pattern alone, since one setting cannot fit every cluster.
     properties.remove("dfs.namenode.kerberos.principal");
-    // Hadoop asks the name node for its KMS. The library would prefer this setting, and fail on all files if it is odd.
-    if properties.get("dfs.client.ignore.namenode.default.kms.uri").is_none_or(|it| !it.eq_ignore_ascii_case("true")) {
-        properties.remove("hadoop.security.key.provider.path");
-    }
     // One quick round of the name nodes: the caller backs off and tries again.
     properties.insert("dfs.client.failover.max.attempts".to_owned(), setup.nodes.addresses.len().to_string());
     properties.insert("dfs.client.failover.sleep.base.millis".to_owned(), "1".to_owned());
@@ -145,13 +151,13 @@ impl FileSystem for Hdfs {
     }
 
     async fn check_decryptable(&self, path: &str) -> Result<()> {
-        self.check_no_proxy_sees_key(path).await?;
+        self.check_key_allowed(path).await?;
         // Opening a file gets its key. Any other fault is for a read to report.
         match Unanswered::guard(&self.client, self.client().await?.read(path)).await {
             // The name node has just answered, so it is the KMS that has found no ticket.
             Err(HdfsError::GSSAPIError(..) | HdfsError::SASLError(_)) => Err(Cause::Refused
                 .fault(format!("`{}` is in an encryption zone, whose KMS wants a Kerberos ticket", printable(path)))
-                .hint("Run `kinit`, since sidefs cannot show the KMS a token. On YARN, declare the resource PRIVATE")),
+                .hint("Run `kinit`, since sidefs cannot show the KMS a token. On YARN, set `SIDEFS_YARN=off`")),
             Err(error) => key_fault(&error).map_or(Ok(()), Err),
             Ok(_) => Ok(()),
         }
@@ -163,7 +169,7 @@ impl FileSystem for Hdfs {
     }
 
     async fn open(&self, path: &str) -> Result<FileReader> {
-        self.check_no_proxy_sees_key(path).await?;
+        self.check_key_allowed(path).await?;
         self.answer(self.client().await?.read(path)).await
     }
 
@@ -181,7 +187,7 @@ impl FileSystem for Hdfs {
 
     async fn create(&self, path: &str, mode: u32, mut content: Chunks) -> Result<()> {
         let directory = path.rsplit_once('/').map(|(directory, _)| directory).filter(|it| !it.is_empty());
-        self.check_no_proxy_sees_key(directory.unwrap_or("/")).await?;
+        self.check_key_allowed(directory.unwrap_or("/")).await?;
         let options = WriteOptions::default().permission(mode).overwrite(true).create_parent(false);
         let client = self.client().await?;
         let mut writer = client.create(path, options).await.map_err(fault)?;

@@ -67,6 +67,12 @@ pub async fn page(response: Response) -> Result<Page> {
     Ok(Page { entries: entries.into_iter().map(Status::from).collect(), more: remaining > 0 })
 }
 
+/// A listing that is not paged.
+pub async fn listing(response: Response) -> Result<Page> {
+    let entries: Vec<FileStatus> = field(&parse(response).await?, "/FileStatuses/FileStatus")?;
+    Ok(Page { entries: entries.into_iter().map(Status::from).collect(), more: false })
+}
+
 pub async fn blocks(response: Response) -> Result<Blocks> {
     let body = parse(response).await?;
     let length = field(&body, "/LocatedBlocks/fileLength")?;

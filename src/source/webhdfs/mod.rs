@@ -59,7 +59,13 @@ impl FileSystem for WebHdfs {
     async fn list(&self, path: &str, after: &str) -> Result<Page> {
         let request = Request::new(Method::GET, path, "LISTSTATUS_BATCH");
         let request = if after.is_empty() { request } else { request.with("startafter", after) };
-        json::page(self.0.ask(&request).await?).await
+        match self.0.ask(&request).await {
+            // A router lacks this operation, and lists a directory only as a whole.
+            Err(fault) if fault.cause == Cause::Other && after.is_empty() => {
+                json::listing(self.0.ask(&Request::new(Method::GET, path, "LISTSTATUS")).await?).await
+            }
+            response => json::page(response?).await,
+        }
     }
 
     async fn check_readable(&self, path: &str) -> Result<()> {

@@ -168,6 +168,8 @@ public final class Cluster {
     settings.putAll(Map.of("hadoop.kms.key.provider.uri", store,
         "hadoop.kms.http.host", "127.0.0.1", "hadoop.kms.http.port", "0",
         "hadoop.kms.proxyuser.yarn.hosts", "*", "hadoop.kms.proxyuser.yarn.users", "*"));
+    // By default all of a user's servers unpack their pages into one directory, and two that start at once clash.
+    settings.put("hadoop.http.temp.dir", file("kms/pages").getPath());
     if (secure) {
       settings.putAll(Map.of("hadoop.kms.authentication.type", "kerberos",
           "hadoop.kms.authentication.kerberos.principal", "HTTP/localhost",
@@ -227,6 +229,7 @@ public final class Cluster {
     clientSettings.put("fs.defaultFS", "hdfs://" + SERVICE);
     clientSettings.put("dfs.nameservices", SERVICE);
     clientSettings.put("dfs.ha.namenodes." + SERVICE, "nn0,nn1");
+    clientSettings.put("dfs.client.failover.random.order", "false");
     for (int index = 0; index < 2; index++) {
       NameNode node = cluster.getNameNode(index);
       String suffix = "-address." + SERVICE + ".nn" + index;
@@ -271,6 +274,14 @@ public final class Cluster {
         fs.createSnapshot(new Path(words[1]), words[2]);
       }
       case "encrypt" -> fs.createEncryptionZone(new Path(words[1]), KEY);
+      case "start-router" -> {
+        // Its web server wants pages on the class path, and its jar has none.
+        Files.createDirectories(file("conf/webapps/router").toPath());
+        return Federation.startRouter(file("router"), SERVICE, cluster.getNameNode(active), words[1], words[2]);
+      }
+      case "kms" -> {
+        return conf.get("hadoop.security.key.provider.path");
+      }
       case "stop-kms" -> kms.stop();
       // Three cells of data and two of parity need five DataNodes.
       case "erasure-code" -> {

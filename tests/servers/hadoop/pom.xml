@@ -25,6 +25,20 @@
       <artifactId>hadoop-kms</artifactId>
       <version>${hadoop.version}</version>
     </dependency>
+    <dependency>
+      <groupId>org.apache.hadoop</groupId>
+      <artifactId>hadoop-hdfs-rbf</artifactId>
+      <version>${hadoop.version}</version>
+    </dependency>
+    <!-- The router links against this tool, whose 3.5 is not in Maven Central. -->
+    <dependency>
+      <groupId>org.apache.hadoop</groupId>
+      <artifactId>hadoop-federation-balance</artifactId>
+      <version>3.4.2</version>
+      <exclusions>
+        <exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion>
+      </exclusions>
+    </dependency>
     <!-- MiniDFSCluster calls these two without declaring them. -->
     <dependency>
       <groupId>org.junit.jupiter</groupId>
