@@ -42,14 +42,16 @@ fn sidefs_serves_what_a_containers_tokens_can_read_and_yarn_the_rest() {
     let address = cluster.hdfs.run(&["setting", "dfs.namenode.rpc-address.mini.nn1"]);
     let by_address = Resource { uri: format!("hdfs://{address}/secret"), ..secret.clone() };
     assert_eq!(served_by(&application, &by_address, &[HDFS]), "sidefs");
-    // Only the NodeManager's own ticket can read this one.
+    // Only the NodeManager's own ticket can read these. The second has a token for another host on the same port.
     assert_eq!(served_by(&application, &public, &[]), "YARN");
+    let public_by_address = Resource { uri: format!("hdfs://{address}/public"), ..public.clone() };
+    assert_eq!(served_by(&application, &public_by_address, &["HDFS_DELEGATION_TOKEN@127.0.0.2"]), "YARN");
     // Only YARN can show a token to the KMS.
     assert_eq!(served_by(&application, &encrypted, &[HDFS, KMS]), "YARN");
-    assert_eq!(served_by(&application, &public, &[HDFS, KMS]), "sidefs");
-    let mislabelled = launch(&Resource { visibility: "PUBLIC", ..encrypted.clone() }, &[HDFS, KMS]);
-    application.start(&mislabelled.launch).exits(125, &["/zone/f", "encryption zone", "Kerberos ticket"]);
-    assert_eq!(mislabelled.output(), "");
+    // Spark goes by the modes alone, and so declares such a file PUBLIC.
+    cluster.hdfs.write("create", "/zone/open", "text");
+    let open = Resource::file("f", &cluster.hdfs.via("hdfs").url("/zone/open"));
+    assert_eq!(served_by(&application, &open, &[HDFS, KMS]), "YARN");
 
     // The ResourceManager gets this one's tokens, as it does when a long job's own have reached their end.
     assert_eq!(served_by(&cluster.master.submit(JOB_USER), &secret, &[HDFS]), "YARN");
@@ -58,5 +60,12 @@ fn sidefs_serves_what_a_containers_tokens_can_read_and_yarn_the_rest() {
     cluster.kill_node_manager();
     cluster.node.sh("sed -i '/zones-are-excluded/s/false/true/' conf/yarn-site.xml").ok();
     cluster.start_node_manager();
-    assert_eq!(served_by(&cluster.master.submit_with_tokens(JOB_USER, &[HDFS]), &secret, &[HDFS, KMS]), "sidefs");
+    let application = cluster.master.submit_with_tokens(JOB_USER, &[HDFS]);
+    assert_eq!(served_by(&application, &secret, &[HDFS, KMS]), "sidefs");
+    let unlisted = launch(&encrypted, &[HDFS, KMS]);
+    application.start(&unlisted.launch).exits(125, &["/zone/f", "encryption zone", "Kerberos ticket"]);
+    assert_eq!(unlisted.output(), "");
+    // A token has its name node's IP address, which the listener knows for the hosts in the site files.
+    let by_name = Resource { uri: by_address.uri.replace("127.0.0.1", "localhost"), ..secret.clone() };
+    assert_eq!(served_by(&application, &by_name, &[HDFS]), "sidefs");
 }

@@ -122,14 +122,21 @@ public final class Master {
         tokens(request, application.user), null);
   }
 
-  /** New delegation tokens, of the kinds that the request lists, for its first resource or the default file system. */
+  /**
+   * New delegation tokens, of the kinds that the request lists, for its first resource or the default file system.
+   * KIND@HOST labels one as another host's.
+   */
   private ByteBuffer tokens(JsonNode request, UserGroupInformation user) throws Exception {
     Credentials chosen = new Credentials();
     URI source = new URI(request.at("/resources/0/uri").asText("/"));
     PrivilegedExceptionAction<Token<?>[]> issue = () -> FileSystem.get(source, conf).addDelegationTokens("yarn", null);
     for (JsonNode kind : request.path("tokens")) {
+      String[] parts = kind.asText().split("@");
       Token<?> token = Stream.of(user.doAs(issue))
-          .filter(it -> it.getKind().toString().equals(kind.asText())).findAny().orElseThrow();
+          .filter(it -> it.getKind().toString().equals(parts[0])).findAny().orElseThrow();
+      if (parts.length > 1) {
+        token.setService(new Text(parts[1] + ":" + source.getPort()));
+      }
       chosen.addToken(token.getService(), token);
     }
     DataOutputBuffer bytes = new DataOutputBuffer();

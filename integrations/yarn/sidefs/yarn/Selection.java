@@ -26,7 +26,7 @@ final class Selection {
 
   private final List<String> sources;
   private final List<String> excluded;
-  private final boolean zonesAreExcluded;
+  private final Tokens tokens;
   private final String defaultRuntime;
   private final boolean sandboxed;
 
@@ -34,7 +34,7 @@ final class Selection {
     sources =
         Arrays.asList(conf.getTrimmedStrings("sidefs.yarn.sources", "hdfs://", "webhdfs://", "swebhdfs://", "file:/"));
     excluded = Arrays.asList(conf.getTrimmedStrings("sidefs.yarn.excluded-sources"));
-    zonesAreExcluded = conf.getBoolean("sidefs.yarn.zones-are-excluded", false);
+    tokens = new Tokens(conf);
     defaultRuntime = conf.getTrimmed("yarn.nodemanager.runtime.linux.type", "");
     sandboxed = !conf.getTrimmed("yarn.nodemanager.runtime.linux.sandbox-mode", "disabled").equals("disabled");
   }
@@ -45,12 +45,10 @@ final class Selection {
     if (!canWrap(launch)) {
       return entries;
     }
-    Tokens tokens = new Tokens(credentials, zonesAreExcluded);
     int room = MAX_TOTAL_BYTES;
     for (Map.Entry<String, LocalResource> named : new TreeMap<>(launch.getLocalResources()).entrySet()) {
       String uri = uri(named.getValue());
-      if (isServed(named.getKey(), named.getValue(), uri)
-          && tokens.canRead(URI.create(uri), named.getValue().getVisibility())) {
+      if (isServed(named.getKey(), named.getValue(), uri) && tokens.canRead(URI.create(uri), credentials)) {
         String entry = Launch.entry(named.getKey(), named.getValue(), uri);
         if (entry.length() <= Math.min(MAX_ENTRY_BYTES, room)) {
           entries.put(named.getKey(), entry);
