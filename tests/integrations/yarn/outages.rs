@@ -89,3 +89,30 @@ fn a_listener_that_cannot_start_leaves_the_node_manager_working() {
         assert!(output.starts_with("text/") && output.contains("/local/filecache/"), "{output}");
     });
 }
+
+#[test]
+fn yarn_localizes_what_is_under_a_mount_table() {
+    on_cluster(|cluster| {
+        let restart_after = |edit: &str| {
+            cluster.kill_node_manager();
+            cluster.node.sh(edit).ok();
+            cluster.start_node_manager();
+        };
+        let table = [
+            ("fs.hdfs.impl", "org.apache.hadoop.hdfs.ViewDistributedFileSystem"),
+            ("fs.viewfs.mounttable.mini.linkFallback", "hdfs://mini/"),
+        ];
+        let table =
+            table.map(|(name, value)| format!("<property><name>{name}</name><value>{value}</value></property>"));
+        restart_after(&format!("sed -i.plain 's|</configuration>|{}&|' conf/yarn-site.xml", table.concat()));
+        let mounted = Resource::file("f", &cluster.put("/mounted/f", "text"));
+        let address = cluster.hdfs.run(&["setting", "dfs.namenode.rpc-address.mini.nn1"]);
+        let plain = Resource::file("g", &format!("hdfs://{address}/mounted/f"));
+        let output =
+            Task::new(cluster, "cat f g; readlink f g", &[mounted, plain]).run(&cluster.master.submit(JOB_USER));
+        cluster.master.finish_all();
+        restart_after("mv conf/yarn-site.xml.plain conf/yarn-site.xml");
+        let (f, g) = output.split_once('\n').unwrap();
+        assert!(f.starts_with("texttext/") && f.contains("/local/filecache/") && g.contains("/mnt/files/"), "{output}");
+    });
+}
