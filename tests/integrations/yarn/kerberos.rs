@@ -54,7 +54,10 @@ fn sidefs_serves_what_a_containers_tokens_can_read_and_yarn_the_rest() {
     assert_eq!(served_by(&application, &open, &[HDFS, KMS]), "YARN");
 
     // The ResourceManager gets this one's tokens, as it does when a long job's own have reached their end.
-    assert_eq!(served_by(&cluster.master.submit(JOB_USER), &secret, &[HDFS]), "YARN");
+    let renewed = cluster.master.submit(JOB_USER);
+    // It announces new tokens before it has stored them, so a NodeManager may get them only with the next ones.
+    let _next = cluster.master.submit(JOB_USER);
+    assert_eq!(served_by(&renewed, &secret, &[HDFS]), "YARN");
 
     cluster.master.finish_all();
     cluster.kill_node_manager();
