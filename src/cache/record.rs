@@ -152,6 +152,8 @@ pub(super) fn load(disk: &Disk, id: &str, bytes: u64) -> Result<Option<Stored>> 
     };
     match stored::parse::<Record>(&json) {
         Parsed::Whole(record) if record.id == id => return Ok(Some(Stored { record, released_ms, bytes })),
+        // Another node may hold a resource whose record something has deleted, and will write that again.
+        Parsed::Torn if json.is_empty() && disk.has_running_peers() => {}
         // Another node may have finished the record since it was read.
         Parsed::Whole(_) | Parsed::Torn => {
             if let Some(_seized) =

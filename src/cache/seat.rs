@@ -197,6 +197,10 @@ impl Disk {
         Lock::Exclusive.try_set(&locks, &subject.byte()).ok()?.then(|| Seized(Some(locks)))
     }
 
+    pub(super) fn has_running_peers(&self) -> bool {
+        self.seat.as_ref().is_some_and(|seat| is_locked(&seat.locks, &PRESENCE).unwrap_or(true))
+    }
+
     pub(super) fn is_held_by_peer(&self, serial: u64) -> bool {
         let byte = Subject::Resource(serial).byte();
         self.seat.as_ref().is_some_and(|seat| is_locked(&seat.locks, &byte).unwrap_or(true))

@@ -185,6 +185,13 @@ impl Containers {
         }
     }
 
+    /// Saves the losses that were noted while their disks hung, before this server ends.
+    pub fn save_losses(&self) {
+        for container in self.all() {
+            container.state.try_lock_for(LOCK_TIMEOUT).iter_mut().for_each(|state| container.save_loss(state));
+        }
+    }
+
     /// Releases the replaced resources that nothing has open, and removes the finished containers whose time is up.
     /// Returns the containers that still hold replaced resources.
     pub fn clean_up(&self) -> Vec<Arc<Container>> {
@@ -192,6 +199,7 @@ impl Containers {
         for container in self.all().into_iter().filter(|container| !container.disk.is_stalled()) {
             // One that is busy, or on a stalled disk, waits for the next round.
             let Some(mut state) = container.state.try_lock_for(LOCK_TIMEOUT) else { continue };
+            container.save_loss(&mut state);
             if !state.retired.is_empty() {
                 self.release_retired(&mut state);
                 released = true;

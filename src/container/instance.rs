@@ -45,6 +45,8 @@ pub(super) struct ContainerState {
     /// Its part of the user's share of entries, for as long as it is live.
     pub(super) claim: Option<Claim>,
     pub(super) removed: bool,
+    /// The record's loss was noted while the disk hung.
+    has_unsaved_loss: bool,
 }
 
 impl ContainerState {
@@ -73,7 +75,14 @@ impl Container {
             roots: Mutex::new(record.roots()),
             outline: Mutex::new(record.outline()),
             changed: watch::Sender::default(),
-            state: Mutex::new(ContainerState { record, holds, retired, claim: None, removed: false }),
+            state: Mutex::new(ContainerState {
+                record,
+                holds,
+                retired,
+                claim: None,
+                removed: false,
+                has_unsaved_loss: false,
+            }),
         })
     }
 
@@ -105,11 +114,16 @@ impl Container {
     pub fn note_loss(&self, fault: Fault) {
         let mut state = self.state.lock();
         if state.record.loss.is_none() && !state.removed {
-            state.record.loss = Some(fault);
-            // Nothing may wait for a hung disk with this lock. The container's end saves the record too.
-            if !self.disk.is_stalled() {
-                state.record.save_verdict(&self.disk);
-            }
+            (state.record.loss, state.has_unsaved_loss) = (Some(fault), true);
+            self.save_loss(&mut state);
+        }
+    }
+
+    /// Saves a loss that is not saved yet. Nothing may wait for a hung disk with the container's lock, so then it is
+    /// left for a later call.
+    pub(super) fn save_loss(&self, state: &mut ContainerState) {
+        if !self.disk.is_stalled() && !state.removed && std::mem::take(&mut state.has_unsaved_loss) {
+            state.record.save_verdict(&self.disk);
         }
     }
 

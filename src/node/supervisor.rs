@@ -137,14 +137,14 @@ impl Server for Client {
         let _ = self.ask_fully::<()>(&request, Some(SERVER_TIMEOUT));
     }
 
-    fn stop_tasks(&self, container: &OsStr, fault: Fault) -> bool {
+    fn stop_tasks(&self, container: &OsStr, fault: Fault) -> Result<bool> {
         let request = Request::StopTasks { id: container.to_string_lossy().into_owned(), fault };
-        self.ask_fully(&request, Some(GUARD_TIMEOUT + SERVER_TIMEOUT)).is_ok_and(|answer| answer.value)
+        self.ask_fully(&request, Some(GUARD_TIMEOUT + SERVER_TIMEOUT)).map(|answer| answer.value)
     }
 
-    fn note_loss(&self, container: &OsStr, fault: Fault) {
+    fn note_loss(&self, container: &OsStr, fault: Fault) -> Result<()> {
         let request = Request::NoteLoss { id: container.to_string_lossy().into_owned(), fault };
-        let _ = self.ask_fully::<()>(&request, Some(SERVER_TIMEOUT));
+        self.ask_fully(&request, Some(SERVER_TIMEOUT)).map(|answer| answer.value)
     }
 }
 

@@ -100,10 +100,10 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if let Some((file, path)) = self.locked.as_ref().zip(self.temporary.as_ref())
-            && file.metadata().is_ok_and(|found| found.nlink() > 0)
-        {
-            let _ = std::fs::remove_file(path);
+        if let Some((file, path)) = self.locked.take().zip(self.temporary.take()) {
+            // If the turn was taken from this node, the file at the path is another's.
+            let remove = move || file.metadata().is_ok_and(|it| it.nlink() > 0) && std::fs::remove_file(path).is_ok();
+            tokio::task::spawn_blocking(remove);
         }
     }
 }

@@ -309,3 +309,17 @@ fn the_mounts_of_a_killed_job_are_cleared_by_the_next() {
     let is_cleared = format!("! grep {0} /proc/mounts && ! test -e {0}", status["mount"]);
     eventually("its directory is gone", || jobs.sandbox.sh(&is_cleared).run().code == 0);
 }
+
+#[test]
+fn a_job_that_starts_leaves_the_content_of_a_held_resource_whose_record_was_deleted() {
+    let jobs = Jobs::new(Quirks::default(), "");
+    let mut task = jobs.task(1, "--fetch eager --files $ORIGIN/big");
+    let server = jobs.processes(1)[1];
+    signal(server, Signal::STOP);
+    let started = jobs.unstarted(2, "rm cache/v1/resources/*.json; sidefs status").run();
+    signal(server, Signal::CONT);
+    jobs.status(2);
+    assert!(started.code == 0 && task.does("cmp big $HOME/tree/big"));
+    assert_eq!(jobs.origin.bytes_sent(), SIZE as u64);
+    task.succeeds_silently();
+}

@@ -32,6 +32,8 @@ pub struct Open {
     pub unchecked: Option<Unchecked>,
     /// Whether there were tasks to kill when the first page of its mapping was refused. A later task opens the file anew.
     has_stopped_tasks: OnceLock<bool>,
+    /// The server has heard that a page of its mapping was lost.
+    has_noted_loss: OnceLock<()>,
 }
 
 impl Open {
@@ -142,7 +144,14 @@ impl Workdir {
         let is_unchecked = backing.is_some() && writes;
         let (handle, direct) = (self.scratch.new_handle(), is_unchecked && !may_pass);
         let unchecked = is_unchecked.then(|| Unchecked::new(&usage, opener, direct));
-        let open = Open { inode, descriptor, usage, unchecked, has_stopped_tasks: OnceLock::new() };
+        let open = Open {
+            inode,
+            descriptor,
+            usage,
+            unchecked,
+            has_stopped_tasks: OnceLock::new(),
+            has_noted_loss: OnceLock::new(),
+        };
         self.quota.files.write().insert(handle, Arc::new(open));
         if is_unchecked {
             passthrough::watch(&self.scratch, &self.quota);
@@ -193,17 +202,17 @@ impl Workdir {
         let Refusal { errno, fault, .. } = error.downcast().unwrap_or_else(own);
         let stop_tasks =
             || self.scratch.server.stop_tasks(&self.name, fault.clone().during("Cannot store a mapped file"));
-        if let Ok(open) = self.handle(handle)
-            && *open.has_stopped_tasks.get_or_init(stop_tasks)
+        let open = self.handle(handle).ok();
+        if let Some(open) = &open
+            && ask_once(&open.has_stopped_tasks, stop_tasks) == Some(true)
             && self.quota.may_overdraw(data.len() as u64)
             && open.write(offset, data).is_ok()
         {
             return Ok(());
         }
         let fault = fault.during("What the task wrote to a mapped file was lost");
-        if !self.has_loss() {
-            self.scratch.server.note_loss(&self.name, fault.clone());
-        }
+        let note_loss = || self.scratch.server.note_loss(&self.name, fault.clone());
+        ask_once(open.as_ref().map_or(&OnceLock::new(), |open| &open.has_noted_loss), note_loss);
         Err(Refusal::loss(errno, fault).into())
     }
 
@@ -220,4 +229,9 @@ impl Workdir {
         }
         Ok(())
     }
+}
+
+/// Asks the server until it has answered once, and from then on gives that answer.
+fn ask_once<T: Copy>(answer: &OnceLock<T>, ask: impl FnOnce() -> crate::error::Result<T>) -> Option<T> {
+    answer.get().copied().or_else(|| ask().ok().map(|given| *answer.get_or_init(|| given)))
 }

@@ -61,7 +61,7 @@ use self::volume::Volume;
 use self::workdir::Workdir;
 use super::{Area, session};
 use crate::cache::{Disk, Room};
-use crate::error::Fault;
+use crate::error::{Fault, Result};
 pub use adapter::Adapter;
 pub use helper::run_helper;
 pub use misses::missed_names;
@@ -79,9 +79,9 @@ pub trait Server: Send + Sync {
     /// Evicts idle resources from a disk until so many bytes fit.
     fn make_room(&self, disk: &Disk, bytes: u64);
     /// Has a container's tasks killed if nothing else can fail them. Returns whether it has such tasks.
-    fn stop_tasks(&self, container: &OsStr, fault: Fault) -> bool;
+    fn stop_tasks(&self, container: &OsStr, fault: Fault) -> Result<bool>;
     /// Stores that a container's working directory does not hold all that its task wrote.
-    fn note_loss(&self, container: &OsStr, fault: Fault);
+    fn note_loss(&self, container: &OsStr, fault: Fault) -> Result<()>;
 }
 
 pub struct Setup {

@@ -111,10 +111,6 @@ impl Workdir {
         }
     }
 
-    pub fn has_loss(&self) -> bool {
-        self.refusal.lock().as_ref().is_some_and(|latest| latest.lost)
-    }
-
     pub fn resolve(&self, inode: INodeNo) -> io::Result<Resolved> {
         // The directory's own name does not move, and others may look at it while the task is stuck.
         let _order = (inode != self.root).then(|| self.order.read());

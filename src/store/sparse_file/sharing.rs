@@ -15,7 +15,7 @@ use rangemap::RangeSet;
 
 use super::SparseFile;
 use crate::error::Result;
-use crate::store::journal::{Journal, News};
+use crate::store::journal::{Journal, News, Record};
 use crate::store::range_lock::{Lock, is_locked};
 use crate::store::{Claim, Generation, Patience};
 
@@ -63,6 +63,10 @@ impl SparseFile {
             }
             let (News::Appended(records) | News::Replaced(records)) = news;
             state.journal = journal.first();
+            // A file that is written in one go gets its size when it is finished.
+            if state.size.is_none() && records.iter().any(|record| matches!(record, Record::Size(_))) {
+                state.next_generation();
+            }
             state.apply(records);
         }
         Ok(())

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::cluster::{Cluster, JOB_USER, NODE_MANAGER, QUICK_JVM};
 use super::on_cluster;
-use crate::support::{Run, private_mounts_with_fuse};
+use super::task::Task;
+use crate::support::{Origin, Run, private_mounts_with_fuse, random_bytes};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const PRODUCTS: &str = "hdfs://mini/data/products-v1.tsv";
@@ -226,7 +227,39 @@ fn the_wrappers_need_no_administrator() {
         let (python, _) = Job::spark(cluster, &options).joins();
         assert!(python.starts_with("/tmp/sidefs-") && python.contains("/archives/"), "{python}");
         its_node_leaves();
+        containers_share_a_download_and_outlive_each_other(cluster);
+        its_node_leaves();
         cluster.kill_node_manager();
         cluster.start_node_manager();
     });
+}
+
+/// The NodeManager's containers must be able to mount.
+fn containers_share_a_download_and_outlive_each_other(cluster: &Cluster) {
+    let (origin, content) = (Origin::start(), random_bytes(4 << 20, 1));
+    let (url, expected) = (origin.put("data", &content), cluster.node.path("expected"));
+    cluster.node.write("expected", &content);
+    let script = format!(
+        r#"PATH={}:$PATH; unset SIDEFS_MOUNT; echo 'idle_exit = "1s"' > sidefs.toml; export SIDEFS_CONFIG=$PWD/sidefs.toml
+        export -f pause; sidefs run --files {url} -- bash -ec 'sidefs status --json; pause; cmp data {}'"#,
+        cluster.node.path("bin").display(),
+        expected.display()
+    );
+    let tasks = [(); 2].map(|()| Task::new(cluster, &script, &[]).without_sidefs());
+    let application = cluster.master.submit(JOB_USER);
+    let [first, second] = tasks.each_ref().map(|task| task.run_until_paused(&application));
+    let halt = origin.halt_halfway("data");
+    tasks[0].resume();
+    cluster.wait_until("the first container fetches", || halt.files() > 0);
+    tasks[1].resume();
+    first.stop();
+    // This executor kills a process group, where one with control groups would kill the node too.
+    let node: serde_json::Value = serde_json::from_str(&tasks[0].output()).unwrap();
+    let kill = format!("kill -9 {} {}", node["supervisor_pid"], node["pid"]);
+    cluster.sh(&kill).ok();
+    drop(halt);
+    second.exits(0, &[]);
+    let third = Task::new(cluster, &script, &[]).without_sidefs();
+    third.resume();
+    assert_eq!(origin.traffic(|| drop(third.run(&application))).1, 0);
 }

@@ -40,13 +40,15 @@ final class Selection {
     sources =
         Arrays.asList(conf.getTrimmedStrings("sidefs.yarn.sources", "hdfs://", "webhdfs://", "swebhdfs://", "file:/"));
     excluded = Arrays.asList(conf.getTrimmedStrings("sidefs.yarn.excluded-sources"));
-    tokens = new Tokens(conf);
-    conf.getValByRegex("^fs\\.\\w+\\.impl$").forEach((name, implementation) -> {
+    Configuration site = new Configuration(conf);
+    site.addResource("hdfs-site.xml");
+    tokens = new Tokens(site);
+    site.getValByRegex("^fs\\.\\w+\\.impl$").forEach((name, implementation) -> {
       if (OVERLOAD.matcher(implementation).find()) {
         overloaded.add(name.split("\\.")[1]);
       }
     });
-    mountSettings = conf.getPropsWithPrefix("fs.viewfs.mounttable.").keySet();
+    mountSettings = site.getPropsWithPrefix("fs.viewfs.mounttable.").keySet();
     defaultRuntime = conf.getTrimmed("yarn.nodemanager.runtime.linux.type", "");
     sandboxed = !conf.getTrimmed("yarn.nodemanager.runtime.linux.sandbox-mode", "disabled").equals("disabled");
   }

@@ -52,9 +52,7 @@ final class Tokens {
   }
 
   /** The hosts of the default file system and of the name nodes in the site files. */
-  private static List<String> nameNodeHosts(Configuration conf) {
-    Configuration site = new Configuration(conf);
-    site.addResource("hdfs-site.xml");
+  private static List<String> nameNodeHosts(Configuration site) {
     List<String> places = new ArrayList<>(site.getValByRegex("^dfs\\.namenode\\.(rpc|https?)-address").values());
     places.add(site.get("fs.defaultFS", ""));
     places.replaceAll(place -> place.trim().replaceAll("^\\w+://|[:/].*", ""));
