@@ -108,8 +108,9 @@ pub(super) fn write_torn(disk: &Disk, id: &str) -> Result<()> {
     Ok(fs_err::write(disk.resource_file(id, "json"), "{")?)
 }
 
-/// Also deletes the files of whatever has no record or a torn one, which a crash can leave. A record that is whole but
-/// not understood may be another version's, so it is left alone with its content.
+/// Also deletes the files of whatever has no record or a torn one, which a crash can leave. Those without
+/// any wait for a server that starts with no other node running. A record that is whole but not understood may be
+/// another version's, so it is left alone with its content.
 pub fn load_all(disk: &Disk) -> Result<Vec<Stored>> {
     let mut bytes_by_id: HashMap<String, u64> = HashMap::new();
     for entry in fs_err::read_dir(disk.resources())? {

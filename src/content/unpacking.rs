@@ -105,11 +105,8 @@ impl<'a> Unpacking<'a> {
         let [_, expected] = self.generations;
         // All of a resource's files are on one disk.
         let open = move |input: &SparseFile| {
-            table.follow()?;
-            if table.generation() != expected {
-                return Err(replaced());
-            }
-            Ok((input.open_to_fill(size)?, pack.open_empty()?, table.open_empty()?))
+            let (input, table) = (input.open_to_fill(size)?, table.open_empty_if(|it| it == expected)?);
+            Ok((input, pack.open_empty()?, table))
         };
         let ((input, input_generation), (pack, pack_generation), (table, table_generation)) =
             cached.on_disk(open).await?;

@@ -142,10 +142,9 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
         flushed.disks.iter().filter(|disk| !disk.is_stalled()).for_each(|disk| flushed.commit(disk, true));
         flushed.fetcher.workers.exit_with_them();
     };
-    let (link, restored, saved) = (supervisor.clone(), cache.clone(), containers.clone());
+    let (link, restored) = (supervisor.clone(), cache.clone());
     let link_version = link::version(keeps_requests, &settings);
     let reload = move |binary, client: &UnixStream| {
-        saved.save_losses();
         restored.disks.iter().for_each(|disk| restored.restore_records(disk));
         let Err(fault) = reload::hand_over(&link, &spec, link_version, binary, client);
         fault.during("Cannot reload")

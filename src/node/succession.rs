@@ -51,6 +51,10 @@ impl Supervisor {
             let on_start = || {
                 ready.take().into_iter().for_each(|ready| ready());
                 fallback = None;
+                if successor {
+                    let scratch = self.scratch.clone();
+                    let _ = std::thread::Builder::new().spawn(move || scratch.repeat_losses());
+                }
                 if let Some((client, refusal)) = client.take() {
                     let _ = wire::send(&client, &refusal.map_or(Ok(&program.spec.binary), Err), &[]);
                 }

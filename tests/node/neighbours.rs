@@ -255,8 +255,7 @@ eventually(lambda: os.path.exists('a/f')); print('recovered')"
     });
     let outcome = task.join().unwrap().says(&["disk hung"]);
     assert_eq!((outcome.code, &*outcome.stdout), (125, "recovered\n"), "{outcome:#?}");
-    node.sh("sidefs reload").ok();
-    node.sh("grep -q 'disk hung' cold/cache/v1/containers/hers").ok();
+    eventually("the loss is stored", || node.sh("grep -q 'disk hung' cold/cache/v1/containers/hers").run().code == 0);
     node.sh_as(ALICE, "sidefs container rebind hers --output $HOME/out").fails(&["is not whole", "disk hung"]);
     node.sh_as(ALICE, "sidefs container remove hers").ok();
     eventually("what was opened too late is closed", || supervisor_has(&node, "fd") <= before);

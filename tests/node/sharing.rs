@@ -176,12 +176,21 @@ fn a_job_that_is_suspended_in_mid_download_holds_up_no_other_for_good_and_spoils
     if !needs(&["zip"]) {
         return;
     }
-    let jobs = Jobs::with_archives(Quirks::default(), "timeout = '100s'");
+    let jobs = Jobs::with_archives(Quirks::default(), "timeout = '100s'\nscrub_interval = '0s'");
     let (halt, kinds) = (jobs.origin.halt_halfway(""), &KINDS[..2]);
     let suspended: Vec<Child> = kinds.iter().map(|kind| jobs.reader(1, *kind).spawn().unwrap()).collect();
     eventually("the first job fetches", || halt.files() == kinds.len());
     let processes = jobs.processes(1);
-    processes.iter().for_each(|it| signal(*it, Signal::STOP));
+    // A job that is stopped while it records a piece is waited for, so that instant is avoided.
+    let inode = jobs.sandbox.sh("stat -c %i cache/v1/locks").ok();
+    let is_stopped = format!("! grep -hv ') T ' /proc/{}/task/*/stat | grep -q .", processes[1]);
+    eventually("the job is stopped between two pieces", || {
+        processes.iter().for_each(|it| signal(*it, Signal::CONT));
+        std::thread::sleep(Duration::from_millis(50));
+        processes.iter().for_each(|it| signal(*it, Signal::STOP));
+        eventually("all its threads have stopped", || jobs.sandbox.sh(&is_stopped).run().code == 0);
+        !std::fs::read_to_string("/proc/locks").unwrap().contains(&format!(":{inode} "))
+    });
     drop(halt);
     let others: Vec<Child> = (2..4)
         .flat_map(|job| kinds.iter().map(|kind| jobs.reader(job, *kind).spawn().unwrap()).collect::<Vec<_>>())
@@ -316,7 +325,7 @@ fn a_job_that_starts_leaves_the_content_of_a_held_resource_whose_record_was_dele
     let mut task = jobs.task(1, "--fetch eager --files $ORIGIN/big");
     let server = jobs.processes(1)[1];
     signal(server, Signal::STOP);
-    let started = jobs.unstarted(2, "rm cache/v1/resources/*.json; sidefs status").run();
+    let started = jobs.unstarted(2, "rm cache/v1/resources/*.json && sidefs status").run();
     signal(server, Signal::CONT);
     jobs.status(2);
     assert!(started.code == 0 && task.does("cmp big $HOME/tree/big"));

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use fuser::{BackingId, FileAttr, FileHandle, INodeNo, Owner};
 use rustix::fs::{FallocateFlags, Mode, OFlags};
@@ -12,6 +12,7 @@ use rustix::io::Errno;
 
 use super::nodes::Descriptor;
 use super::passthrough::{self, Unchecked};
+use super::question::Question;
 use super::quota::Usage;
 use super::refusal::Refusal;
 use super::rights;
@@ -31,9 +32,9 @@ pub struct Open {
     /// This is set if the kernel can write to the file without asking.
     pub unchecked: Option<Unchecked>,
     /// Whether there were tasks to kill when the first page of its mapping was refused. A later task opens the file anew.
-    has_stopped_tasks: OnceLock<bool>,
+    has_stopped_tasks: Question<bool>,
     /// The server has heard that a page of its mapping was lost.
-    has_noted_loss: OnceLock<()>,
+    has_noted_loss: Question<()>,
 }
 
 impl Open {
@@ -149,8 +150,8 @@ impl Workdir {
             descriptor,
             usage,
             unchecked,
-            has_stopped_tasks: OnceLock::new(),
-            has_noted_loss: OnceLock::new(),
+            has_stopped_tasks: Question::default(),
+            has_noted_loss: Question::default(),
         };
         self.quota.files.write().insert(handle, Arc::new(open));
         if is_unchecked {
@@ -204,7 +205,7 @@ impl Workdir {
             || self.scratch.server.stop_tasks(&self.name, fault.clone().during("Cannot store a mapped file"));
         let open = self.handle(handle).ok();
         if let Some(open) = &open
-            && ask_once(&open.has_stopped_tasks, stop_tasks) == Some(true)
+            && open.has_stopped_tasks.ask(stop_tasks) == Some(true)
             && self.quota.may_overdraw(data.len() as u64)
             && open.write(offset, data).is_ok()
         {
@@ -212,7 +213,7 @@ impl Workdir {
         }
         let fault = fault.during("What the task wrote to a mapped file was lost");
         let note_loss = || self.scratch.server.note_loss(&self.name, fault.clone());
-        ask_once(open.as_ref().map_or(&OnceLock::new(), |open| &open.has_noted_loss), note_loss);
+        open.as_ref().map_or(&Question::default(), |open| &open.has_noted_loss).ask(note_loss);
         Err(Refusal::loss(errno, fault).into())
     }
 
@@ -229,9 +230,4 @@ impl Workdir {
         }
         Ok(())
     }
-}
-
-/// Asks the server until it has answered once, and from then on gives that answer.
-fn ask_once<T: Copy>(answer: &OnceLock<T>, ask: impl FnOnce() -> crate::error::Result<T>) -> Option<T> {
-    answer.get().copied().or_else(|| ask().ok().map(|given| *answer.get_or_init(|| given)))
 }

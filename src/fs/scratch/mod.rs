@@ -23,6 +23,7 @@ mod listing;
 mod misses;
 mod nodes;
 mod passthrough;
+mod question;
 mod quota;
 mod reclaim;
 mod refusal;
@@ -162,6 +163,14 @@ impl Scratch {
     /// Gives it the means to tell the kernel things, which exist only once it serves.
     pub fn connect(&self, notifier: Notifier) {
         let _ = self.notifier.set(notifier);
+    }
+
+    /// Tells a new server of every loss, since the last one may not have heard or stored it. This waits for its answers.
+    pub fn repeat_losses(&self) {
+        let workdirs: Vec<Arc<Workdir>> = self.workdirs.lock().values().cloned().collect();
+        for workdir in workdirs {
+            let _ = workdir.loss().map(|fault| self.server.note_loss(&workdir.name, fault));
+        }
     }
 
     /// Makes the kernel forget what was in a container, and with `keep_root` false the container itself.

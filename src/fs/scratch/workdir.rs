@@ -27,6 +27,7 @@ use super::refusal::Refusal;
 use super::share::Claim;
 use super::{Scratch, attr_of, open_child, rights};
 use crate::cache::Room;
+use crate::error::Fault;
 use crate::sys::by_descriptor;
 
 /// A walk of more segments than this leaves anchors behind, so that work in a deep tree is not quadratic.
@@ -109,6 +110,10 @@ impl Workdir {
         if !latest.as_ref().is_some_and(|latest| latest.lost) {
             *latest = Some(refusal);
         }
+    }
+
+    pub fn loss(&self) -> Option<Fault> {
+        self.refusal.lock().as_ref().filter(|latest| latest.lost).map(|latest| latest.fault.clone())
     }
 
     pub fn resolve(&self, inode: INodeNo) -> io::Result<Resolved> {

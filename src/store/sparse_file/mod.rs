@@ -272,7 +272,15 @@ impl SparseFile {
 
     /// Starts a new file that is written in one go and then [adopted](Self::adopt).
     pub fn open_empty(&self) -> Result<(File, Generation)> {
+        self.open_empty_if(|_| true)
+    }
+
+    /// As [`Self::open_empty`], but it fails unless `is_meant` knows the generation that would be replaced.
+    pub fn open_empty_if(&self, is_meant: impl FnOnce(Generation) -> bool) -> Result<(File, Generation)> {
         let journal = &mut *self.lock_journal()?;
+        if !is_meant(self.generation()) {
+            return Err(replaced());
+        }
         let file = self.create(journal)?;
         if self.is_shared() {
             // Only by its journal can this file be told from one that another node starts in its place.
@@ -520,6 +528,27 @@ mod tests {
             assert_eq!(file.read_at(0..9, Level::Proven).await.unwrap(), None);
             assert_eq!(file.written_bytes(), 0);
         }
+    }
+
+    #[test]
+    fn a_file_that_another_node_has_finished_or_replaced_is_not_taken_for_the_one_that_was_seen() {
+        let directory = tempfile::tempdir().unwrap();
+        let [locks, turns, own] = ["locks", "turns", "own"].map(|name| directory.path().join(name));
+        let peers = Arc::new(Peers { locks, turns, own, threads: DiskThreads::of(Epoch(1), directory.path()) });
+        let load = || SparseFile::load(directory.path().join("table"), Epoch(1), Some(peers.clone())).unwrap();
+        let maker = load();
+        let (file, generation) = maker.open_empty().unwrap();
+        let other = load();
+        let seen = other.generation();
+        file.write_all_at(b"abc", 0).unwrap();
+        maker.adopt(generation, Piece { range: 0..3, crc32: 0 }).unwrap();
+        assert!(other.open_empty_if(|it| it == seen).is_err());
+        other.clear_if(|it| it == seen);
+        assert_eq!(other.read(&(0..3), Level::Proven).unwrap().unwrap(), b"abc");
+
+        // The new file has the same length, but nothing proven in it.
+        maker.open_empty().unwrap().0.set_len(3).unwrap();
+        assert_eq!(other.read(&(0..3), Level::Proven).unwrap(), None);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use super::cluster::{Cluster, JOB_USER, NODE_MANAGER, QUICK_JVM};
 use super::on_cluster;
 use super::task::Task;
-use crate::support::{Origin, Run, private_mounts_with_fuse, random_bytes};
+use crate::support::{Origin, Run, private_mounts_with_fuse, random_bytes, signal};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const PRODUCTS: &str = "hdfs://mini/data/products-v1.tsv";
@@ -252,11 +252,14 @@ fn containers_share_a_download_and_outlive_each_other(cluster: &Cluster) {
     tasks[0].resume();
     cluster.wait_until("the first container fetches", || halt.files() > 0);
     tasks[1].resume();
+    // Time for the second to wait for what the first is fetching.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    let copies = cluster.node.sh("find var-tmp -name '*.raw' -size +4000k | wc -l").ok();
+    assert_eq!(copies, "1");
     first.stop();
     // This executor kills a process group, where one with control groups would kill the node too.
     let node: serde_json::Value = serde_json::from_str(&tasks[0].output()).unwrap();
-    let kill = format!("kill -9 {} {}", node["supervisor_pid"], node["pid"]);
-    cluster.sh(&kill).ok();
+    ["supervisor_pid", "pid"].iter().for_each(|key| signal(node[key].as_i64().unwrap(), rustix::process::Signal::KILL));
     drop(halt);
     second.exits(0, &[]);
     let third = Task::new(cluster, &script, &[]).without_sidefs();
