@@ -70,8 +70,9 @@ pub struct Config {
     pub metrics_address: Option<std::net::SocketAddr>,
     pub log_format: LogFormat,
     pub log_level: LogLevel,
-    /// Whether a cloud's metadata service may be asked for credentials.
-    pub instance_credentials: bool,
+    /// Whether a cloud's metadata service may be asked for credentials. Absent: only by a node that serves one user.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub instance_credentials: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -124,14 +125,15 @@ impl Default for Config {
             metrics_address: None,
             log_format: LogFormat::Text,
             log_level: LogLevel::Info,
-            instance_credentials: false,
+            instance_credentials: None,
         }
     }
 }
 
 impl Config {
     pub fn policy(&self) -> Policy {
-        Policy { allowed_prefixes: self.allowed_prefixes.clone(), instance_credentials: self.instance_credentials }
+        let instance_credentials = self.instance_credentials == Some(true);
+        Policy { allowed_prefixes: self.allowed_prefixes.clone(), instance_credentials }
     }
 
     pub fn memory_bytes(&self) -> u64 {

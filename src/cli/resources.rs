@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
 
-use url::Url;
-
 use super::arguments::{Owner, Resources};
 use super::{progress, stage, terminal};
 use crate::config::Config;
@@ -77,13 +75,12 @@ fn is_unattended() -> bool {
     (under_yarn || std::env::var_os("SLURM_JOB_ID").is_some()) && !std::io::stderr().is_terminal()
 }
 
-/// What this process writes to `url` with: its user's own credentials, or the machine's role if the node allows that.
-pub fn own_settings(client: &Client, url: &Url, properties: &BTreeMap<String, String>) -> Result<Settings> {
+/// What this process writes to a store with: its user's own credentials, or the machine's role if the node allows that.
+pub fn own_settings(client: &Client, properties: &BTreeMap<String, String>) -> Result<Settings> {
     let (status, defaults) = (client.ask::<Status>(&Request::Status)?, Config::default());
-    let instance_credentials = url.scheme().starts_with("s3") && status.instance_credentials;
     Ok(Settings {
         properties: properties.clone(),
-        policy: Policy { instance_credentials, ..Policy::default() },
+        policy: Policy { instance_credentials: status.instance_credentials, ..Policy::default() },
         user: users::name_of(rustix::process::geteuid().as_raw()),
         anonymous: false,
         timeout: status.timeout.unwrap_or(defaults.timeout),

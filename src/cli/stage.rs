@@ -69,7 +69,7 @@ pub fn stage(client: &Client, mut job: Job, owner: &Owner, directory: &str, chec
     uploads.sort_by(|left, right| left.target.cmp(&right.target));
     uploads.dedup_by(|left, right| left.target == right.target);
 
-    let sources = Sources::new(own_settings(client, &directory.url, &owner.properties)?);
+    let sources = Sources::new(own_settings(client, &owner.properties)?);
     let send = async |upload: &Upload| {
         let sent = upload.send(&sources).await;
         sent.during(|| format!("Cannot stage `{}` in `{directory}`", upload.local.display()))

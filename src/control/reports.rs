@@ -31,7 +31,7 @@ impl Service {
             containers: self.containers.live_count(),
             passthrough: self.passthrough,
             resends: Some(self.resends),
-            instance_credentials: self.cache.config.instance_credentials,
+            instance_credentials: self.cache.config.policy().instance_credentials,
             timeout: Some(self.cache.config.timeout),
             retry_for: Some(self.cache.config.retry_for),
             draining: self.containers.is_closed(),

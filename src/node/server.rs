@@ -108,7 +108,9 @@ pub fn serve() -> Result<()> {
 
 fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<SupervisorLink>) -> Result<Arc<Service>> {
     let Handover { spec, kernel_init, successor, refuse_resent, drops_pages, keeps_requests } = handover;
-    let settings: Settings = serde_json::from_value(spec.settings.clone()).map_err(Fault::other)?;
+    let mut settings: Settings = serde_json::from_value(spec.settings.clone()).map_err(Fault::other)?;
+    // The only user of a node could ask for the machine's role without it.
+    settings.config.instance_credentials = settings.config.instance_credentials.or(Some(!settings.is_shared()));
     start_logging(&settings.config);
     let [archive_requests, file_requests] = [(); 2].map(|()| descriptors.pop_if(|_| keeps_requests));
     let locks = descriptors.split_off(descriptors.len().min(5));

@@ -7,6 +7,7 @@ mod hadoop;
 mod hdfs;
 mod http;
 mod local;
+mod objects;
 mod original;
 mod proxies;
 mod s3;
@@ -196,10 +197,15 @@ fn read_only(purpose: Purpose) -> Fault {
         .hint("Use a local path, or one of `file`, `hdfs`, `(s)webhdfs` and `s3`")
 }
 
+/// Whether this user's settings name a program that issues credentials, which a worker must find on their `PATH`.
+pub fn names_credential_programs() -> bool {
+    s3::names_a_program()
+}
+
 /// Opens sources, sharing connections and what was learned about each server.
 pub struct Sources {
     settings: Arc<Settings>,
-    buckets: s3::Buckets,
+    buckets: objects::Buckets,
     clusters: hdfs::Clusters,
     web_clusters: webhdfs::Clusters,
     pub clients: Arc<http::Clients>,
@@ -209,13 +215,14 @@ pub struct Sources {
 impl Sources {
     pub fn new(settings: Settings) -> Self {
         let clients = Arc::new(http::Clients::new(settings.timeout));
+        let settings = Arc::new(settings);
         Self {
-            buckets: s3::Buckets::new(clients.clone()),
+            buckets: objects::Buckets::new(settings.clone(), clients.clone()),
             clusters: Default::default(),
             web_clusters: Default::default(),
             clients,
             web: Mutex::default(),
-            settings: Arc::new(settings),
+            settings,
         }
     }
 
@@ -236,7 +243,7 @@ impl Sources {
                 let new = || Arc::new(http::Http::new(url.clone(), self.clients.clone(), self.settings.clone()));
                 Ok(web.entry(url.clone()).or_insert_with(new).clone())
             }
-            "s3" | "s3a" | "s3n" => self.buckets.open(url, &self.settings),
+            "s3" | "s3a" | "s3n" => self.buckets.open(&s3::VENDOR, url),
             "hdfs" => self.clusters.open(url, &self.settings),
             "webhdfs" | "swebhdfs" => self.web_clusters.open(url, &self.settings, &self.clients),
             scheme => Err(Fault::other(format!("the scheme `{scheme}` is not supported"))

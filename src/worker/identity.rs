@@ -69,7 +69,7 @@ pub struct Access {
 impl Identity {
     /// Keeps only known variables: a worker starts as root, where the likes of `LD_PRELOAD` would take the node.
     pub fn new(uid: u32, gid: u32, groups: Vec<u32>, mut environment: BTreeMap<String, String>) -> Self {
-        environment.retain(|name, _| is_passed_on(name));
+        environment.retain(|name, _| is_passed_on(name) || name == "PATH");
         Self { uid, gid, groups, environment, properties: BTreeMap::new(), anonymous: false, is_fetch_user: false }
     }
 
@@ -135,8 +135,11 @@ pub fn credential_environment() -> BTreeMap<String, String> {
     std::env::vars_os().filter_map(variable).collect()
 }
 
-/// This process's variables that Hadoop's site files refer to. Files that cannot be read are reported by a source that
-/// needs them.
+/// This process's variables that its settings files refer to. Files that cannot be read are reported by a source that
+/// needs them. `PATH` is left out unless it is needed, since tasks that differ in it cannot share a worker.
 pub fn site_variables() -> BTreeMap<String, String> {
-    Properties::from_site_files().unwrap_or_default().forwarded_variables()
+    let mut variables = Properties::from_site_files().unwrap_or_default().forwarded_variables();
+    let path = std::env::var("PATH").ok().filter(|_| crate::source::names_credential_programs());
+    variables.extend(path.map(|path| ("PATH".to_owned(), path)));
+    variables
 }

@@ -10,6 +10,7 @@ mod hadoop_tests;
 mod http_tests;
 mod output;
 mod policy;
+mod s3_credentials;
 mod s3_encryption;
 mod s3_faults;
 mod s3_mock;

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 
 use crate::hadoop_cluster::Hadoop;
 use crate::s3_mock::{Mock, Reply};
-use crate::s3_server::{ACCESS_KEY, S3Server, SECRET_KEY};
+use crate::s3_server::S3Server;
 use crate::support::*;
 
 /// A node whose clients have keys for the store at `endpoint`.
@@ -17,7 +17,6 @@ fn s3_node(server: &S3Server, endpoint: &str) -> Node {
     let mut sandbox = Sandbox::new();
     sandbox.environment.extend(server.env().into_iter().map(|(name, value)| (name.to_owned(), value)));
     sandbox.environment.push(("AWS_ENDPOINT_URL".into(), endpoint.into()));
-    sandbox.environment.push(("AWS_EC2_METADATA_DISABLED".into(), "true".into()));
     Node::start_in(sandbox, "")
 }
 
@@ -193,26 +192,6 @@ fn an_upload_whose_answer_was_lost_counts_once_its_bytes_are_seen() {
     let puts: Vec<_> = store.seen().into_iter().filter(|request| request.method == "PUT").collect();
     assert_eq!(puts.iter().map(|put| put.header("if-none-match")).collect::<Vec<_>>(), ["*"]);
     assert!(node.containers().is_empty());
-}
-
-#[test]
-fn the_machines_role_is_used_only_where_the_node_allows_it() {
-    let Some(server) = S3Server::get() else { return };
-    let keys = format!(
-        r#"{{"AccessKeyId": "{ACCESS_KEY}", "SecretAccessKey": "{SECRET_KEY}", "Token": "", "Expiration": "2999-01-01T00:00:00Z"}}"#
-    );
-    let metadata =
-        Mock::start(move |request| Reply::ok(if request.target.ends_with("/role") { &keys } else { "role" }));
-    let run = |config: &str| {
-        let mut sandbox = Sandbox::new();
-        sandbox.environment.push(("AWS_ENDPOINT_URL".into(), server.endpoint.clone()));
-        sandbox.environment.push(("AWS_EC2_METADATA_SERVICE_ENDPOINT".into(), metadata.endpoint.clone()));
-        Node::start_in(sandbox, config).sh("sidefs run --output s3://private/output/role -- sh -c 'echo 1 > f'").run()
-    };
-    assert_eq!(run("").says(&["`instance_credentials` is off"]).code, 125);
-    assert!(metadata.seen().is_empty());
-    assert_eq!(run("instance_credentials = true").says(&["Moved"]).code, 0);
-    assert_eq!(server.private().get("output/role/f"), b"1\n");
 }
 
 #[test]

@@ -4,20 +4,19 @@ use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use crate::s3_mock::{Mock, Reply, Request};
+use crate::s3_mock::{Mock, Reply};
 use crate::support::{Node, Run, Sandbox, errno, needs};
 
 const KEYS: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "id"), ("AWS_SECRET_ACCESS_KEY", "hidden")];
 const CAT: &str = "sidefs run --files s3://bucket/f -- cat f";
 
 fn start(store: &Mock) -> Node {
-    start_with(store, store, "")
+    start_with(store, "")
 }
 
-fn start_with(store: &Mock, metadata: &Mock, config: &str) -> Node {
+fn start_with(store: &Mock, config: &str) -> Node {
     let mut sandbox = Sandbox::new();
     sandbox.environment.push(("AWS_ENDPOINT_URL".into(), store.endpoint.clone()));
-    sandbox.environment.push(("AWS_EC2_METADATA_SERVICE_ENDPOINT".into(), metadata.endpoint.clone()));
     Node::start_in(sandbox, config)
 }
 
@@ -112,48 +111,41 @@ fn another_container_with_good_credentials_finishes_the_fetch() {
     assert_eq!(fs::read(&first).unwrap(), b"data");
 }
 
-fn metadata_service(request: &Request) -> Reply {
-    match &*request.target {
-        "/latest/api/token" => Reply::ok("session"),
-        "/latest/meta-data/iam/security-credentials/" => Reply::ok("role"),
-        _ => {
-            Reply::ok(r#"{"AccessKeyId":"id","SecretAccessKey":"s","Token":"new","Expiration":"2100-01-01T00:00:00Z"}"#)
-        }
+#[test]
+fn a_requester_pays_only_when_they_say_so() {
+    let store = Mock::start(|request| match request.header("authorization").contains("x-amz-request-payer") {
+        true if request.header("x-amz-request-payer") == "requester" => Reply::object("data"),
+        _ => denied(),
+    });
+    let node = start(&store);
+    node.sh(CAT).envs(KEYS).fails(&["refused access with the credentials in the environment"]);
+    assert_eq!(node.sh(CAT).envs(KEYS).env("AWS_REQUEST_PAYER", "requester").ok(), "data");
+    assert_eq!(node.sh(&CAT.replace("run", "run -D fs.s3a.requester.pays.enabled=true")).envs(KEYS).ok(), "data");
+}
+
+#[test]
+fn an_object_that_the_store_would_unpack_is_read_as_it_is_stored() {
+    let store = Mock::start(|request| match request.header("accept-encoding") {
+        "gzip" => Reply::object("packed").with("Content-Encoding", "gzip"),
+        _ => Reply::object("unpacked").with("x-goog-stored-content-encoding", "gzip"),
+    });
+    assert_eq!(start(&store).sh(CAT).envs(KEYS).ok(), "packed");
+    assert!(store.seen().iter().all(|request| !request.header("authorization").contains("accept-encoding")));
+}
+
+#[test]
+fn what_would_be_ignored_is_refused_by_name() {
+    let store = Mock::start(|_| denied());
+    let node = start(&store);
+    for (setting, name) in [
+        ("proxy.host=proxy", "`fs.s3a.proxy.host` is not supported"),
+        ("bucket.bucket.accesspoint.arn=arn", "`fs.s3a.accesspoint.arn` is not supported"),
+        ("delegation.token.binding=a.B", "`fs.s3a.delegation.token.binding` is not supported"),
+        ("aws.credentials.provider=com.corp.Vault", "the credential provider `Vault` is not supported"),
+    ] {
+        node.sh(&CAT.replace("run", &format!("run -D fs.s3a.{setting}"))).fails(&[name]);
     }
-}
-
-#[test]
-fn the_metadata_service_is_asked_only_where_the_node_allows_it() {
-    let ((store, _), metadata) = (expiring_store(), Mock::start(metadata_service));
-    start_with(&store, &metadata, "").sh(CAT).fails(&["`instance_credentials` is off"]);
-    let node = start_with(&store, &metadata, "instance_credentials = true");
-    node.sh(CAT).env("AWS_EC2_METADATA_DISABLED", "true").fails(&["AWS_EC2_METADATA_DISABLED"]);
-    assert!(metadata.seen().is_empty());
-    let work = node.create("--files s3://bucket/f");
-    assert_eq!(fs::read(work.join("f")).unwrap(), b"data");
-    assert_eq!(node.entry(&work, "f")["visibility"], "private");
-    assert_eq!(metadata.seen().len(), 3);
-}
-
-#[test]
-fn instance_credentials_never_pass_through_a_proxy() {
-    let (proxy, metadata) = (expiring_store().0, Mock::start(metadata_service));
-    let node = start_with(&proxy, &metadata, "instance_credentials = true");
-    assert_eq!(node.sh(CAT).env("http_proxy", &proxy.endpoint).ok(), "data");
-    assert!(proxy.seen().iter().all(|request| request.target.ends_with("/bucket/f")), "{:?}", proxy.seen());
-}
-
-#[test]
-fn a_containers_role_is_used_instead_of_the_machines() {
-    let ((store, _), metadata) = (expiring_store(), Mock::start(metadata_service));
-    let node = start_with(&store, &metadata, "instance_credentials = true");
-    let mut run = node.sh(CAT);
-    run.env("AWS_CONTAINER_CREDENTIALS_FULL_URI", format!("{}/pod", metadata.endpoint));
-    run.fails(&["needs `AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE`"]);
-    node.write("token", "pod-token");
-    assert_eq!(run.env("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", node.path("token")).ok(), "data");
-    let [asked] = &metadata.seen()[..] else { panic!("{:?}", metadata.seen()) };
-    assert_eq!((&*asked.target, asked.header("authorization")), ("/pod", "pod-token"));
+    node.sh(&CAT.replace("bucket", "b--use1-az4--x-s3")).fails(&["S3 Express"]);
 }
 
 #[test]
@@ -237,7 +229,7 @@ fn an_upload_to_a_store_that_never_answers_times_out() {
         },
         _ => Reply::error(404, "NoSuchKey", ""),
     });
-    let node = start_with(&store, &store, "timeout = '1s'\nretry_for = '0s'");
+    let node = start_with(&store, "timeout = '1s'\nretry_for = '0s'");
     let mut run = node.sh("timeout 100 sidefs run --output s3://bucket/o -- sh -c 'echo result > f'");
     run.envs(KEYS).exits(125).says(&["silent for 3s"]);
     let mut stage = node.sh("timeout 100 sidefs manifest --files config.toml --stage s3://bucket/staged");

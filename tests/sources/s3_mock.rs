@@ -15,6 +15,8 @@ pub struct Mock {
 pub struct Request {
     pub method: String,
     pub target: String,
+    /// Only its start, if it is long.
+    pub body: String,
     headers: Vec<(String, String)>,
 }
 
@@ -52,9 +54,12 @@ impl Request {
         let mut words = lines.first()?.split(' ').map(str::to_owned);
         let headers = lines.iter().filter_map(|line| line.split_once(": "));
         let headers = headers.map(|(name, value)| (name.to_ascii_lowercase(), value.to_owned())).collect();
-        let request = Self { method: words.next()?, target: words.next()?, headers };
+        let mut request = Self { method: words.next()?, target: words.next()?, body: String::new(), headers };
         let length = request.header("content-length").parse().unwrap_or(0);
-        std::io::copy(&mut reader.take(length), &mut std::io::sink()).ok().map(|_| request)
+        let mut body = Vec::new();
+        reader.take(length).read_to_end(&mut body).ok()?;
+        request.body = String::from_utf8_lossy(&body[..body.len().min(4096)]).into_owned();
+        Some(request)
     }
 
     /// Empty if it is absent.

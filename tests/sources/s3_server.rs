@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::net::TcpListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
@@ -53,9 +53,18 @@ impl S3Server {
     /// Nothing if the server is not installed, which is a failure under `SIDEFS_TEST_ALL=1`.
     pub fn get() -> Option<&'static Self> {
         static SERVER: OnceLock<S3Server> = OnceLock::new();
+        Self::program().map(|program| SERVER.get_or_init(|| Self::start(&program)))
+    }
+
+    /// A further server, for a test that has a network of its own.
+    pub fn own() -> Option<&'static Self> {
+        Self::program().map(|program| &*Box::leak(Box::new(Self::start(&program))))
+    }
+
+    fn program() -> Option<PathBuf> {
         let program = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/test-servers/s3/bin/minio");
         if program.exists() {
-            return Some(SERVER.get_or_init(|| Self::start(&program)));
+            return Some(program);
         }
         let reason = "the S3 server is not installed: run `scripts/install-s3`";
         assert!(std::env::var_os("SIDEFS_TEST_ALL").is_none_or(|all| all != "1"), "{reason}");

@@ -95,7 +95,7 @@ fn a_uri_that_cannot_name_its_object_never_gives_another() {
         ("s3://public/exact/b%2F..%2Fa", "is not supported"),
         ("s3://public/exact/a%0A#a", "is not supported"),
         ("s3://public/exact/a/", "does not exist"),
-        ("s3://public/exact/a?versionId=1", "%3F"),
+        ("s3://public/exact/a?b=1", "%3F"),
         ("s3://id:hidden@public/exact/a", "cannot hold credentials"),
         ("s3:///exact/a", "name of a bucket"),
         ("s3://public/exact/none", "does not exist"),
@@ -148,17 +148,34 @@ fn a_replaced_or_deleted_object_is_stale_and_a_new_container_sees_the_new_one() 
 }
 
 #[test]
-fn a_version_id_tells_equal_objects_apart_and_does_not_trouble_a_directory() {
+fn a_bucket_that_keeps_versions_serves_the_pinned_one_or_the_one_that_is_named() {
     let Some((server, node)) = start() else { return };
     let bucket = server.create_bucket("versioned");
     let enabled = b"<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>";
     server.request(Method::PUT, "versioned?versioning=", enabled);
-    bucket.put("d/f", "same");
-    let work = create_with_keys(server, &node, "--files s3://versioned/d/f,s3://versioned/d");
-    bucket.put("d/f", "same");
-    assert_eq!(errno(fs::read(work.join("f"))), libc::ESTALE);
-    assert!(node.entry(&work, "f")["error"].to_string().contains("version id"));
-    assert_eq!(fs::read(work.join("d/f")).unwrap(), bucket.get("d/f"));
+    let put = |key: &str, content: &[u8]| {
+        let headers = server.request_with(Method::PUT, &format!("versioned/{key}"), &[], content).0;
+        format!("{key}?versionId={}", headers["x-amz-version-id"].to_str().unwrap())
+    };
+    let [first, _, purged, _] = ["replaced", "deleted", "purged", "d/f"].map(|key| put(key, b"old"));
+    let urls = ["replaced", "deleted", "purged", "d"].map(|key| bucket.url(key));
+    let work = create_with_keys(server, &node, &format!("--fetch demand --files {}", urls.join(",")));
+    ["replaced", "purged", "d/f"].into_iter().for_each(|key| bucket.put(key, "old"));
+    bucket.put("replaced", "n");
+    bucket.delete("deleted");
+    server.request(Method::DELETE, &format!("versioned/{purged}"), b"");
+    for name in ["replaced", "deleted", "d/f"] {
+        assert_eq!(fs::read(work.join(name)).unwrap(), b"old", "{name}");
+    }
+    assert_eq!(errno(fs::read(work.join("purged"))), libc::ESTALE);
+    assert!(node.entry(&work, "purged")["error"].to_string().contains("version id"));
+
+    let with_keys = |script: String| node.sh(&script).envs(server.env()).run();
+    let both = format!("'s3://versioned/{first}#a,s3://versioned/replaced#b'");
+    let read = with_keys(format!("sidefs manifest --files {both} > m.json; sidefs run --manifest m.json -- cat a b"));
+    assert_eq!(read.stdout, "oldn", "{read:?}");
+    with_keys(format!("sidefs run --files 's3://versioned/{purged}' -- true")).says(&["does not exist"]);
+    with_keys(format!("sidefs run --output 's3://versioned/{first}' -- true")).says(&["names a version"]);
 }
 
 #[test]
@@ -181,14 +198,11 @@ fn keys_come_from_the_chosen_profile() {
     let keys = format!("aws_access_key_id = {ACCESS_KEY}\r\naws_secret_access_key = {SECRET_KEY} # mine\r\n");
     let wrong = format!("aws_access_key_id = {ACCESS_KEY}\r\naws_secret_access_key = hidden\r\n");
     node.write(".aws/credentials", format!("\u{feff}[work]\r\n; a comment\r\n{keys}[default]\r\n{wrong}"));
-    node.write(".aws/config", format!("[profile tool]\ncredential_process = touch {}\n", node.path("ran").display()));
     let run =
         |profile| node.sh(&format!("AWS_PROFILE={profile} sidefs run --files s3://private/profiled -- cat profiled"));
     assert_eq!(run("work").ok(), "x");
-    assert!(!run("").fails(&["profile `default`", "SignatureDoesNotMatch"]).stderr.contains("hidden"));
+    assert!(!run("").fails(&["profile `default` (key `...test`)", "SignatureDoesNotMatch"]).stderr.contains("hidden"));
     run("typo").fails(&["profile `typo` does not exist"]);
-    run("tool").fails(&["`credential_process`, which sidefs never runs"]);
-    assert!(!node.path("ran").exists());
 }
 
 #[test]

@@ -11,7 +11,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use command::{Outcome, Run, shell};
-pub use node::{Node, Sandbox, User, private_mounts_with_fuse};
+pub use node::{Node, Sandbox, User, private_mounts_with_fuse, private_network};
 pub use origin::{Link, Origin, Quirks, Request, Trouble};
 pub use task::Task;
 

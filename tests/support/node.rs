@@ -17,6 +17,11 @@ use super::{Run, children, shell, signal};
 /// A node still running after this long is killed, which turns a hung test into a failed one.
 const PATIENCE: Duration = Duration::from_secs(300);
 
+/// Keeps every command and node from asking a cloud's metadata service, as a personal node does by default. A test may
+/// take one of these away only with loopback as its whole network, and a mock as that service.
+const NO_METADATA: [(&str, &str); 3] =
+    [("AWS_EC2_METADATA_DISABLED", "true"), ("NO_GCE_CHECK", "true"), ("AZURE_TOKEN_CREDENTIALS", "dev")];
+
 /// The binary under test: the one that Cargo built, unless `scripts/release-check` names a packaged one.
 fn binary() -> PathBuf {
     std::env::var_os("SIDEFS_TEST_BINARY").map_or_else(|| env!("CARGO_BIN_EXE_sidefs").into(), PathBuf::from)
@@ -84,7 +89,8 @@ impl Sandbox {
             .env("PATH", path)
             .env("HOME", self.directory.path())
             .env("TZ", "UTC")
-            .env("LANG", "C.UTF-8");
+            .env("LANG", "C.UTF-8")
+            .envs(NO_METADATA);
         // This is how an older kernel is imitated.
         command.envs(std::env::var_os("LD_PRELOAD").map(|library| ("LD_PRELOAD", library)));
         command.envs(self.environment.iter().cloned()).current_dir(self.directory.path());
@@ -243,6 +249,16 @@ impl Drop for Node {
             eprintln!("--- node log\n{}", self.sh("tail -n 20 cache/v1/node.log").run().stdout);
         }
     }
+}
+
+/// Leaves this thread, and what it starts, with no network but a loopback of its own. False if the test must be skipped.
+pub fn private_network() -> bool {
+    let is_possible = super::needs_root() && super::needs(&["ip"]);
+    if is_possible {
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
+        shell("ip link set lo up").ok();
+    }
+    is_possible
 }
 
 /// Gives this thread, and what it starts, its own mounts, among them a `/dev/fuse` that every user may open.

@@ -37,7 +37,7 @@ impl Destination {
                 return path.map(Self::Directory).ok_or_else(|| Fault::other(format!("`{uri}` is not a local path")));
             }
             Properties::from_pairs(properties).qualify(&mut uri)?;
-            Ok(Self::Store(Box::new(Store { settings: own_settings(client, &uri.url, properties)?, url: uri.url })))
+            Ok(Self::Store(Box::new(Store { settings: own_settings(client, properties)?, url: uri.url })))
         };
         parse().during(|| "In `--output`")
     }

@@ -1,168 +1,203 @@
-//! Which credentials sign a request.
+//! Which of a user's ways to sign in to AWS is taken. The order is that of the AWS SDKs, after Hadoop's properties.
 
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::Arc;
 
-use object_store::ClientOptions;
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey, AwsCredential, AwsCredentialProvider};
-use object_store::client::{HttpClient, HttpConnector};
+use aws_credential_types::Credentials;
 
-use super::options::S3a;
-use super::profile::{Profile, variable};
-use crate::error::{Cause, Fault, Result};
-use crate::source::Settings;
+use super::chain::{Chain, Recipe, Role, secret_of};
+use super::profile::Profile;
+use super::s3a::S3a;
+use crate::error::{Cause, Fault, Result, printable};
+use crate::source::objects::{Context, Login, leads_to_other_mounts, variable};
 
-/// The service is on the same machine, if it is there at all.
-const METADATA_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+const ASSUMED_ROLE: &str = "AssumedRoleCredentialProvider";
+const SIGN_IN: &str = "Sign in as for the AWS CLI, or set `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`";
 
-#[derive(Clone, PartialEq)]
-pub enum Login {
-    /// With the reason, which a refusal shows.
-    Unsigned(String),
-    /// With where they were found.
-    Keys(Arc<AwsCredential>, String),
-    /// The machine's or the container's role. Only [`Login::choose`] makes this, where the node's policy allows it.
-    Instance,
+/// What the settings lead to. Each origin follows "the credentials".
+enum Found {
+    /// With the reason.
+    Nothing(Fault),
+    Keys(Credentials, String),
+    Issued(Recipe, String),
 }
 
 #[derive(Clone, Copy)]
-enum Provider {
+enum Place {
     Anonymous,
     Properties,
     Variables,
     Profile,
+    /// The rest of the SDKs' chain, which always comes last.
+    Surroundings,
 }
 
-impl Login {
-    pub fn choose(s3a: &S3a, profile: &Profile, settings: &Settings) -> Result<Self> {
-        if settings.anonymous {
-            return Ok(Self::Unsigned("public sources are read without credentials".to_owned()));
-        }
-        // Hadoop's list only reorders: its default, which every `job.xml` repeats, leaves out the profile.
-        let classes = s3a.get("aws.credentials.provider").unwrap_or_default();
-        let listed = classes.split(',').filter_map(provider_for);
-        for provider in listed.chain([Provider::Properties, Provider::Variables, Provider::Profile]) {
-            let found = match provider {
-                Provider::Anonymous => Some(Self::Unsigned("`fs.s3a.aws.credentials.provider` is anonymous".into())),
-                Provider::Properties => keys(
-                    ["access.key", "secret.key", "session.token"].map(|key| s3a.get(key)),
-                    "the `fs.s3a` properties",
-                )?,
-                Provider::Variables => keys(
-                    ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"].map(variable),
-                    "the environment",
-                )?,
-                Provider::Profile => from_profile(profile)?,
-            };
-            if let Some(login) = found {
-                return Ok(login);
-            }
-        }
-        let disabled = variable("AWS_EC2_METADATA_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
-        let reason = if variable("AWS_WEB_IDENTITY_TOKEN_FILE").is_some() {
-            "`AWS_WEB_IDENTITY_TOKEN_FILE` is not supported"
-        } else if !settings.policy.instance_credentials {
-            "no credentials were found, and the node's `instance_credentials` is off"
-        } else if disabled && container_settings().is_empty() {
-            "no credentials were found, and `AWS_EC2_METADATA_DISABLED` is set"
-        } else {
-            return Ok(Self::Instance);
-        };
-        Ok(Self::Unsigned(reason.to_owned()))
-    }
-
-    pub async fn credential(&self) -> Result<Option<Arc<AwsCredential>>> {
-        // One for the process, since it keeps the credentials until they near their end.
-        static INSTANCE: OnceLock<Result<AwsCredentialProvider>> = OnceLock::new();
-        match self {
-            Self::Unsigned(_) => Ok(None),
-            Self::Keys(credential, _) => Ok(Some(credential.clone())),
-            Self::Instance => {
-                // The library's error may quote the service's answer.
-                let failed = |_| Cause::Transient.fault("the metadata service gave no instance credentials");
-                INSTANCE.get_or_init(instance_provider).clone()?.get_credential().await.map(Some).map_err(failed)
-            }
-        }
-    }
-}
-
-fn provider_for(class: &str) -> Option<Provider> {
-    match class.trim().rsplit('.').next()? {
-        "AnonymousAWSCredentialsProvider" | "AnonymousCredentialsProvider" => Some(Provider::Anonymous),
-        "SimpleAWSCredentialsProvider" | "TemporaryAWSCredentialsProvider" => Some(Provider::Properties),
-        "EnvironmentVariableCredentialsProvider" => Some(Provider::Variables),
-        "ProfileCredentialsProvider" | "ProfileAWSCredentialsProvider" => Some(Provider::Profile),
-        _ => None,
-    }
-}
-
-fn from_profile(profile: &Profile) -> Result<Option<Login>> {
-    let origin = format!("the AWS profile `{}`", profile.name);
-    let unsupported = |key: &str, why: &str| {
-        profile.get(key).map(|_| Login::Unsigned(format!("{origin} uses `{key}`, which sidefs {why}")))
+pub fn choose(s3a: &S3a, profile: &Profile, chain: &Chain, context: &Context) -> Result<Login> {
+    let found = match classes(s3a, "aws.credentials.provider") {
+        listed if listed.iter().any(|class| class == ASSUMED_ROLE) => assume_role(s3a, profile)?,
+        listed => find(&listed, s3a, profile)?,
     };
-    if let Some(login) = unsupported("role_arn", "does not assume") {
-        return Ok(Some(login));
+    let (recipe, origin) = match found {
+        Found::Nothing(reason) => return Ok(Login::unsigned(reason)),
+        Found::Keys(keys, origin) => return Ok(Login::fixed(secret_of(&keys, &origin)?, &origin)),
+        Found::Issued(recipe, origin) => (recipe, origin),
+    };
+    let (key, is_machines) = ((recipe.clone(), chain.settings()), matches!(recipe, Recipe::Machine));
+    let obstacle = chain.obstacle(&recipe);
+    let (chain, recipe) = (chain.clone(), Arc::new(recipe));
+    let issue = move || chain.clone().issue(recipe.clone());
+    let none = |more: String| Cause::Refused.fault(format!("no credentials were found{more}")).hint(SIGN_IN);
+    match obstacle {
+        Some(obstacle) if is_machines => Ok(Login::unsigned(none(format!(", and {obstacle}")))),
+        None if is_machines => context.logins.of_machine(&origin, key, none(String::new()), issue),
+        _ => context.logins.issued(&origin, key, issue),
     }
-    let values = ["aws_access_key_id", "aws_secret_access_key", "aws_session_token"].map(|key| profile.get(key));
-    Ok(keys(values, &origin)?
-        .or_else(|| unsupported("credential_process", "never runs"))
-        .or_else(|| ["sso_session", "sso_start_url"].iter().find_map(|key| unsupported(key, "does not support"))))
 }
 
-fn keys(values: [Option<String>; 3], origin: &str) -> Result<Option<Login>> {
-    let invalid = |why: &str| Err(Cause::Refused.fault(format!("the credentials in {origin} {why}")));
-    // The signer panics on what cannot be a header.
-    if values.iter().flatten().any(|value| value.chars().any(|letter| !letter.is_ascii() || letter.is_control())) {
-        return invalid("have a control character or one that is not ASCII");
+/// The classes in a list of Hadoop's providers, without their packages.
+fn classes(s3a: &S3a, key: &str) -> Vec<String> {
+    let list = s3a.get(key).unwrap_or_default();
+    list.split(',')
+        .filter_map(|class| class.trim().rsplit('.').next())
+        .filter(|it| !it.is_empty())
+        .map(printable)
+        .collect()
+}
+
+fn place_of(class: &str) -> Option<Place> {
+    Some(match class {
+        "AnonymousAWSCredentialsProvider" | "AnonymousCredentialsProvider" => Place::Anonymous,
+        "SimpleAWSCredentialsProvider" | "TemporaryAWSCredentialsProvider" => Place::Properties,
+        "EnvironmentVariableCredentialsProvider" => Place::Variables,
+        "ProfileCredentialsProvider" | "ProfileAWSCredentialsProvider" => Place::Profile,
+        _ if ["Default", "Instance", "Container", "WebIdentity"].iter().any(|it| class.contains(it)) => {
+            Place::Surroundings
+        }
+        _ => return None,
+    })
+}
+
+/// Hadoop's list only reorders: its default, which every `job.xml` repeats, leaves out the profile.
+fn find(classes: &[String], s3a: &S3a, profile: &Profile) -> Result<Found> {
+    let listed: Vec<Place> = classes.iter().filter_map(|class| place_of(class)).collect();
+    for place in listed.iter().chain(&[Place::Properties, Place::Variables, Place::Profile]) {
+        let found = match place {
+            Place::Anonymous => Some(nothing("`fs.s3a.aws.credentials.provider` is anonymous".to_owned(), SIGN_IN)),
+            Place::Properties => from_properties(s3a)?,
+            Place::Variables => keys(
+                ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"].map(variable),
+                "in the environment",
+            )?,
+            Place::Profile => from_profile(profile)?,
+            Place::Surroundings => None,
+        };
+        if let Some(found) = found {
+            return Ok(found);
+        }
     }
+    Ok(match classes.first().filter(|_| listed.is_empty()) {
+        // The machine's role is not what such a class would have given.
+        Some(class) => nothing(format!("the credential provider `{class}` is not supported"), SIGN_IN),
+        None => from_surroundings(),
+    })
+}
+
+fn nothing(reason: String, hint: &str) -> Found {
+    Found::Nothing(Cause::Refused.fault(reason).hint(hint))
+}
+
+fn from_properties(s3a: &S3a) -> Result<Option<Found>> {
+    let current = ["access.key", "secret.key", "session.token"].map(|key| s3a.get(key));
+    match keys(current, "in the `fs.s3a` properties")? {
+        None => {
+            let older = [s3a.older("awsAccessKeyId"), s3a.older("awsSecretAccessKey"), None];
+            keys(older, "in the `fs.s3n` or `fs.s3` properties")
+        }
+        found => Ok(found),
+    }
+}
+
+fn from_profile(profile: &Profile) -> Result<Option<Found>> {
+    let place = format!("the AWS profile `{}`", printable(&profile.name));
+    let issued = |what: String| Some(Found::Issued(Recipe::Profile, format!("{what} in {place}")));
+    let role = profile.get("role_arn");
+    if role.is_none() {
+        let values = ["aws_access_key_id", "aws_secret_access_key", "aws_session_token"].map(|key| profile.get(key));
+        if let Some(keys) = keys(values, &format!("in {place}"))? {
+            return Ok(Some(keys));
+        }
+    }
+    let is_confined = leads_to_other_mounts(&["HOME", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"]);
+    let unsupported = [
+        (role.is_some(), "mfa_serial", ""),
+        (true, "login_session", ""),
+        (is_confined, "credential_process", " where the node has other mounts than you"),
+    ];
+    if let Some((_, key, when)) =
+        unsupported.iter().find(|(applies, key, _)| *applies && profile.inherited(key).is_some())
+    {
+        let hint = "Run `eval \"$(aws configure export-credentials --format env)\"` first";
+        return Ok(Some(nothing(format!("{place} uses `{key}`, which is not supported{when}"), hint)));
+    }
+    Ok(match (role, profile.get("sso_role_name")) {
+        (Some(role), _) => issued(format!("of the role `{}`", printable(&role))),
+        (None, Some(role)) => issued(format!("of the single sign-on role `{}`", printable(&role))),
+        (None, None) => ["credential_process", "credential_source"]
+            .into_iter()
+            .find(|key| profile.get(key).is_some())
+            .and_then(|key| issued(format!("from `{key}`"))),
+    })
+}
+
+fn from_surroundings() -> Found {
+    let container = ["AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"];
+    if let (Some(_), Some(role)) = (variable("AWS_WEB_IDENTITY_TOKEN_FILE"), variable("AWS_ROLE_ARN")) {
+        let origin = format!("of the role `{}` for `AWS_WEB_IDENTITY_TOKEN_FILE`", printable(&role));
+        Found::Issued(Recipe::WebIdentity, origin)
+    } else if let Some(name) = container.into_iter().find(|name| variable(name).is_some()) {
+        Found::Issued(Recipe::Container, format!("of the container's role, from `{name}`"))
+    } else {
+        Found::Issued(Recipe::Machine, "of this machine's role".to_owned())
+    }
+}
+
+/// Follows `fs.s3a.assumed.role.*`.
+fn assume_role(s3a: &S3a, profile: &Profile) -> Result<Found> {
+    let setting = |key: &str| s3a.get(&format!("assumed.role.{key}"));
+    let arn =
+        setting("arn").ok_or_else(|| Fault::other(format!("`{ASSUMED_ROLE}` needs `fs.s3a.assumed.role.arn`")))?;
+    let (base, origin) = match find(&classes(s3a, "assumed.role.credentials.provider"), s3a, profile)? {
+        Found::Nothing(reason) => return Ok(Found::Nothing(reason)),
+        Found::Keys(keys, origin) => {
+            let (id, secret) = (keys.access_key_id().to_owned(), keys.secret_access_key().to_owned());
+            (Recipe::Keys(id, secret, keys.session_token().map(str::to_owned)), origin)
+        }
+        Found::Issued(recipe, origin) => (recipe, origin),
+    };
+    let origin = format!("of the role `{}` in `fs.s3a.assumed.role.arn`, assumed with those {origin}", printable(&arn));
+    let role = Role {
+        arn,
+        base,
+        session_name: setting("session.name"),
+        external_id: setting("external.id"),
+        policy: setting("policy"),
+        endpoint: setting("sts.endpoint"),
+        region: setting("sts.endpoint.region"),
+    };
+    Ok(Found::Issued(Recipe::Role(Box::new(role)), origin))
+}
+
+fn keys(values: [Option<String>; 3], origin: &str) -> Result<Option<Found>> {
+    let invalid = |why: &str| Err(Cause::Refused.fault(format!("the credentials {origin} {why}")));
     match values {
-        [Some(key_id), Some(secret_key), token] => {
-            Ok(Some(Login::Keys(Arc::new(AwsCredential { key_id, secret_key, token }), origin.to_owned())))
+        [Some(id), Some(secret), token] => {
+            // As in `aws configure list`, the end of the key's id tells one key from another.
+            let end = id.get(id.len().saturating_sub(4)..).filter(|_| id.len() >= 8);
+            let origin =
+                format!("{origin}{}", end.map(|end| format!(" (key `...{}`)", printable(end))).unwrap_or_default());
+            Ok(Some(Found::Keys(Credentials::new(id, secret, token, None, "sidefs"), origin)))
         }
         [Some(_), None, _] => invalid("have an access key but no secret key"),
         [None, Some(_), _] => invalid("have a secret key but no access key"),
         [None, None, _] => Ok(None),
     }
-}
-
-fn container_settings() -> Vec<(AmazonS3ConfigKey, String)> {
-    let names = [
-        (AmazonS3ConfigKey::ContainerCredentialsRelativeUri, "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"),
-        (AmazonS3ConfigKey::ContainerCredentialsFullUri, "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
-    ];
-    names.into_iter().filter_map(|(key, name)| Some((key, variable(name)?))).collect()
-}
-
-/// Reaches the metadata service past any proxy, which would see the credentials in clear, or answer with its own.
-#[derive(Debug)]
-struct Direct;
-
-impl HttpConnector for Direct {
-    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
-        let client = reqwest::Client::builder().no_proxy().connect_timeout(METADATA_CONNECT_TIMEOUT).build();
-        client.map(HttpClient::new).map_err(|error| object_store::Error::Generic { store: "S3", source: error.into() })
-    }
-}
-
-/// The only place where the library is left to find credentials itself.
-fn instance_provider() -> Result<AwsCredentialProvider> {
-    let builder = AmazonS3Builder::new().with_bucket_name("unused").with_retry(super::no_retries());
-    let mut builder = builder.with_http_connector(Direct);
-    for (key, value) in container_settings() {
-        builder = builder.with_config(key, value);
-    }
-    match variable("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE") {
-        Some(path) => builder = builder.with_config(AmazonS3ConfigKey::ContainerAuthorizationTokenFile, path),
-        // The library would ask for the machine's role instead.
-        None if variable("AWS_CONTAINER_CREDENTIALS_FULL_URI").is_some() => {
-            let message = "`AWS_CONTAINER_CREDENTIALS_FULL_URI` needs `AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE`";
-            return Err(Cause::Refused.fault(message));
-        }
-        None => {}
-    }
-    if let Some(endpoint) = variable("AWS_EC2_METADATA_SERVICE_ENDPOINT") {
-        builder = builder.with_metadata_endpoint(endpoint.trim_end_matches('/'));
-    }
-    Ok(builder.build().map_err(Fault::other)?.credentials().clone())
 }

@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 use http::{HeaderMap, HeaderValue};
 use object_store::{Attribute, Attributes};
 
-use super::options::S3a;
+use super::s3a::S3a;
 use crate::error::{Fault, Result, printable};
 
 /// The metadata in which each version of Amazon's encryption clients keeps an object's wrapped key.

@@ -3,6 +3,7 @@
 use url::{Host, Url};
 
 use crate::error::{Fault, Result};
+use crate::source::objects::{is_region, parse_endpoint};
 
 pub struct Endpoint {
     url: Url,
@@ -15,19 +16,10 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn new(address: Option<&str>, region: Option<String>, secure: bool, path_style: Option<bool>) -> Result<Self> {
-        let (scheme, address) = (if secure { "https" } else { "http" }, address.unwrap_or("s3.amazonaws.com"));
-        let address = if address.contains("://") { address.to_owned() } else { format!("{scheme}://{address}") };
-        // The address is not shown: it may hold a password.
-        let invalid = |why: &str| {
+        let url = parse_endpoint(address.unwrap_or("s3.amazonaws.com"), if secure { "https" } else { "http" });
+        let url = url.map_err(|why| {
             Fault::other(format!("the S3 endpoint {why}")).hint("Check `fs.s3a.endpoint` and `AWS_ENDPOINT_URL`")
-        };
-        let url = Url::parse(&address).map_err(|error| invalid(&format!("is not a valid URL: {error}")))?;
-        if !matches!(url.scheme(), "http" | "https") {
-            return Err(invalid("must be an `http` or `https` URL"));
-        }
-        if !url.username().is_empty() || url.password().is_some() || url.query().or(url.fragment()).is_some() {
-            return Err(invalid("cannot have user info, a query or a fragment"));
-        }
+        })?;
         let named = url.host_str().filter(|_| url.port().is_none() && url.path() == "/").and_then(amazon_region);
         let region = named.flatten().map(str::to_owned).or(region).unwrap_or_else(|| "us-east-1".to_owned());
         if !is_region(&region) {
@@ -62,11 +54,6 @@ impl Endpoint {
             format!("{scheme}://{authority}{path}/{bucket}")
         }
     }
-}
-
-/// A region becomes part of a host name, so nothing else may pass for one.
-pub fn is_region(name: &str) -> bool {
-    (1..64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
 /// For one of Amazon's ordinary hosts, the region in its name if there is one.

@@ -1,181 +1,166 @@
 //! `s3:`, `s3a:` and `s3n:`, which all mean the same.
-//!
-//! As for HTTP, the version of each response is compared, since not every store honours conditional headers.
 
-mod bucket;
-mod connection;
+mod chain;
 mod credentials;
 mod encryption;
 mod endpoint;
-mod listing;
-mod options;
-mod probe;
 mod profile;
-mod rejection;
-mod upload;
-mod version;
+mod s3a;
 
-use std::collections::HashMap;
-use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use http::{HeaderValue, Method, header};
+use object_store::aws::{AmazonS3Builder, AwsCredential};
+use object_store::client::HttpRequest;
 use object_store::path::Path;
-use object_store::{GetOptions, ObjectStore, RetryConfig};
-use parking_lot::Mutex;
+use object_store::{Attributes, StaticCredentialProvider};
 use url::Url;
 
-use self::bucket::Bucket;
-use self::connection::Connection;
-use self::rejection::library_fault;
-use super::http::Clients;
-use super::{Body, Children, Probe, Purpose, Settings, Source};
-use crate::error::{Cause, Fault, Result, printable};
-use crate::resource::{Version, Visibility, decode_path};
+use self::chain::Chain;
+use self::encryption::Encryption;
+use self::endpoint::Endpoint;
+use self::profile::Profile;
+use self::s3a::S3a;
+use super::objects::listing::Query;
+use super::objects::{
+    self, Connection, Context, Login, Request, Secret, Service, Store, Vendor, library_fault, variable,
+};
+use crate::error::{Fault, Result};
 
-const MAX_REMEMBERED_BUCKETS: usize = 1024;
+pub static VENDOR: Vendor = Vendor { name: "S3", version_parameter: "versionId", bucket_of, load };
 
-pub struct Buckets {
-    clients: Arc<Clients>,
-    known: Mutex<HashMap<String, Arc<Bucket>>>,
+fn bucket_of(url: &Url) -> Result<String> {
+    let bucket = objects::bucket_in_host(url, "AWS_ENDPOINT_URL")?;
+    if bucket.ends_with("--x-s3") {
+        return Err(Fault::other("S3 Express directory buckets are not supported"));
+    }
+    Ok(bucket)
 }
 
-impl Buckets {
-    pub fn new(clients: Arc<Clients>) -> Self {
-        Self { clients, known: Mutex::default() }
-    }
-
-    pub fn open(&self, url: &Url, settings: &Arc<Settings>) -> Result<Arc<dyn Source>> {
-        let (name, key) = split(url)?;
-        let mut known = self.known.lock();
-        if known.len() >= MAX_REMEMBERED_BUCKETS {
-            known.clear();
-        }
-        let new = || Arc::new(Bucket::new(name, settings.clone(), self.clients.clone()));
-        Ok(Arc::new(Object { bucket: known.entry(name.to_owned()).or_insert_with(new).clone(), key }))
-    }
+pub fn names_a_program() -> bool {
+    Profile::load().is_ok_and(|profile| profile.inherited("credential_process").is_some())
 }
 
-/// An object, or the objects under a prefix.
-struct Object {
-    bucket: Arc<Bucket>,
-    key: String,
+struct S3 {
+    bucket: String,
+    endpoint: Endpoint,
+    ca_bundle: Option<PathBuf>,
+    login: Login,
+    encryption: Encryption,
+    /// The user agrees to be billed for requests, which some buckets demand.
+    pays: bool,
 }
 
-impl Object {
-    /// With the settings as they are now, for whatever makes a new resource.
-    async fn connect(&self) -> Result<Connection> {
-        Ok(Connection::new(self.bucket.clone(), self.bucket.current_options().await?))
-    }
-
-    async fn reconnect(&self) -> Result<Connection> {
-        Ok(Connection::new(self.bucket.clone(), self.bucket.recent_options().await?))
-    }
+/// Hadoop's properties win over the variables, and those over the profile.
+fn load(bucket: &str, context: &Context) -> Result<Arc<dyn Service>> {
+    let (s3a, is_anonymous) = (S3a::load(bucket, &context.settings)?, context.settings.anonymous);
+    let profile = match Profile::load() {
+        // The node's files may well be closed to its unprivileged user.
+        Err(_) if is_anonymous => Profile::default(),
+        profile => profile?,
+    };
+    let address = s3a
+        .get("endpoint")
+        .or_else(|| variable("AWS_ENDPOINT_URL_S3"))
+        .or_else(|| variable("AWS_ENDPOINT_URL"))
+        .or_else(|| profile.get("s3.endpoint_url"))
+        .or_else(|| profile.get("endpoint_url"));
+    let region = s3a
+        .get("endpoint.region")
+        .or_else(|| variable("AWS_REGION"))
+        .or_else(|| variable("AWS_DEFAULT_REGION"))
+        .or_else(|| profile.get("region"));
+    let style = profile.get("s3.addressing_style").filter(|style| style != "auto");
+    let path_style = s3a.flag("path.style.access")?.or(style.map(|style| style == "path"));
+    let secure = s3a.flag("connection.ssl.enabled")?.unwrap_or(true);
+    let endpoint = Endpoint::new(address.as_deref(), region, secure, path_style)?;
+    let ca_bundle = variable("AWS_CA_BUNDLE").or_else(|| profile.get("ca_bundle")).map(PathBuf::from);
+    let payer = variable("AWS_REQUEST_PAYER").map(|payer| matches!(&*payer.to_lowercase(), "requester" | "true"));
+    let chain = Chain::new(context, &profile, &endpoint.region, ca_bundle.as_deref());
+    Ok(Arc::new(S3 {
+        bucket: bucket.to_owned(),
+        login: if is_anonymous { Login::anonymous() } else { credentials::choose(&s3a, &profile, &chain, context)? },
+        endpoint,
+        ca_bundle,
+        encryption: Encryption::load(&s3a)?,
+        pays: s3a.flag("requester.pays.enabled")?.or(payer).unwrap_or(false),
+    }))
 }
 
 #[async_trait]
-impl Source for Object {
-    async fn probe(&self) -> Result<Probe> {
-        self.probe_for(Some(Visibility::Private)).await
+impl Service for S3 {
+    fn location(&self) -> String {
+        self.endpoint.location()
     }
 
-    async fn probe_for(&self, visibility: Option<Visibility>) -> Result<Probe> {
-        probe::probe(&self.connect().await?, &self.key, visibility).await
+    fn login(&self) -> &Login {
+        &self.login
     }
 
-    async fn read(&self, version: &Version, range: Option<Range<u64>>) -> Result<Body> {
-        let (start, whole) = (range.as_ref().map_or(0, |range| range.start), range.is_none());
-        if range.as_ref().is_some_and(Range::is_empty) {
-            return self.confirm(version).await.map(|()| Body {
-                start,
-                whole,
-                is_atomic: false,
-                chunks: stream::empty().boxed(),
-            });
+    fn store(&self, connection: Connection) -> object_store::Result<Box<dyn Store>> {
+        let nobody = AwsCredential { key_id: String::new(), secret_key: String::new(), token: None };
+        let builder = AmazonS3Builder::new()
+            .with_bucket_name(&self.bucket)
+            .with_endpoint(objects::NOWHERE)
+            .with_virtual_hosted_style_request(true)
+            .with_credentials(Arc::new(StaticCredentialProvider::new(nobody)))
+            .with_skip_signature(true)
+            .with_retry(objects::no_retries())
+            .with_http_connector(connection);
+        Ok(Box::new(builder.build()?))
+    }
+
+    fn prepare(&self, request: &Request, secret: Option<&Secret>, region: &str) -> Result<HttpRequest> {
+        let mut prepared = request.to(&self.endpoint.bucket_url(&self.bucket, region))?;
+        let (headers, is_of_upload) = (prepared.headers_mut(), request.target.contains("uploadId="));
+        // The PUT of a whole object makes it appear, and so does the end of a multipart upload.
+        if !request.replaces && request.method == if is_of_upload { Method::POST } else { Method::PUT } {
+            headers.insert(header::IF_NONE_MATCH, HeaderValue::from_static("*"));
         }
-        let connection = self.reconnect().await?;
-        let options = GetOptions { range: range.map(Into::into), ..GetOptions::default() };
-        match connection.store()?.get_opts(&object_path(&self.key)?, options).await.map_err(library_fault) {
-            Ok(answer) => {
-                version::check(version, &connection.location(), &answer.meta)?;
-                encryption::check_plain(&answer.attributes)?;
-                // An object is replaced whole, so the ETag or version id that was just compared covers every byte.
-                let is_atomic = version::names_the_content(version);
-                Ok(Body { start, whole, is_atomic, chunks: answer.into_stream().map_err(library_fault).boxed() })
+        // That PUT decides how it is stored, and so does the start of a multipart upload.
+        if matches!(request.method, Method::PUT | Method::POST) && !is_of_upload {
+            headers.extend(self.encryption.headers()?);
+        }
+        if let Some(secret) = secret {
+            if self.pays {
+                headers.insert("x-amz-request-payer", HeaderValue::from_static("requester"));
             }
-            // The range is past the end. This finds the version to show.
-            Err(fault) if fault.cause == Cause::Changed => self.confirm(version).await.and(Err(fault)),
-            Err(fault) => Err(fault),
+            secret.sign(&mut prepared, region)?;
         }
+        Ok(prepared)
     }
 
-    async fn confirm(&self, version: &Version) -> Result<()> {
-        let connection = self.reconnect().await?;
-        if version::is_of_prefix(version) {
-            return version.check_proven(&listing::tree(&connection, &as_prefix(&self.key)).await?.0);
-        }
-        version::check(version, &connection.location(), &probe::head(&connection, &self.key).await?.meta)
+    fn listing_target(&self, query: &Query) -> String {
+        format!("/?{}", query.for_bucket_result())
     }
 
-    async fn children(&self) -> Result<Children> {
-        listing::children(&self.connect().await?, &as_prefix(&self.key)).await
+    fn region(&self) -> &str {
+        &self.endpoint.region
     }
 
-    async fn location(&self) -> Result<String> {
-        Ok(self.connect().await?.location())
+    fn ca_bundle(&self) -> Option<&std::path::Path> {
+        self.ca_bundle.as_deref()
     }
 
-    async fn write(&self, local: &std::path::Path, purpose: Purpose) -> Result<()> {
-        upload::upload(&self.connect().await?, &self.key, local, purpose).await
+    fn advise(&self, fault: Fault) -> Fault {
+        // Only a certificate's fault has a hint.
+        if fault.hint.is_some() { fault.hint("Name the server's CA in `AWS_CA_BUNDLE`") } else { fault }
     }
 
-    async fn check_writable(&self) -> Result<()> {
-        upload::check_writable(&self.connect().await?, &self.key).await
+    fn check_plain(&self, attributes: &Attributes) -> Result<()> {
+        encryption::check_plain(attributes)
     }
-}
 
-/// The bucket and the key.
-fn split(url: &Url) -> Result<(&str, String)> {
-    if !url.username().is_empty() || url.password().is_some() {
-        return Err(Fault::other("an S3 URI cannot hold credentials").hint("Put them in `~/.aws/credentials`"));
+    /// Begins an upload and aborts it.
+    async fn try_writing(&self, connection: &Connection, path: &Path) -> Result<()> {
+        let store = connection.store()?;
+        let id = store.create_multipart(path).await.map_err(library_fault)?;
+        // A policy may allow writes but not this. An upload with no parts is invisible and takes no space.
+        let _ = store.abort_multipart(path, &id).await;
+        Ok(())
     }
-    if url.query().is_some() {
-        return Err(Fault::other("an S3 URI cannot have a query").hint("Write a `?` in a key as `%3F`"));
-    }
-    if url.port().is_some() {
-        return Err(
-            Fault::other("an S3 URI names a bucket, not a server").hint("Name the server in `AWS_ENDPOINT_URL`")
-        );
-    }
-    let is_name = |name: &&str| {
-        name.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
-    };
-    let bucket = url.host_str().filter(is_name).ok_or_else(|| {
-        Fault::other("the URI does not start with the name of a bucket").hint("Write it as `s3://bucket/key`")
-    })?;
-    let key = String::from_utf8(decode_path(url.path().strip_prefix('/').unwrap_or_default()));
-    Ok((bucket, key.map_err(|_| Fault::other("an S3 key must be UTF-8"))?))
-}
-
-fn as_prefix(key: &str) -> String {
-    if key.is_empty() || key.ends_with('/') { key.to_owned() } else { format!("{key}/") }
-}
-
-/// The library drops a first or last slash, which would name another object.
-fn object_path(key: &str) -> Result<Path> {
-    Path::parse(key).ok().filter(|path| !key.is_empty() && path.as_ref() == key).ok_or_else(|| {
-        let key = printable(key);
-        Fault::other(format!(
-            "the key `{key}` is not supported: it has an empty, `.` or `..` part, or a control character"
-        ))
-    })
-}
-
-/// The caller retries, with its own back-off.
-fn no_retries() -> RetryConfig {
-    RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
 
 #[cfg(test)]

@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use crate::error::{Cause, Result};
+use crate::source::objects::variable;
 use crate::text;
 
-/// One profile's settings. Not `Debug`: they hold credentials.
+/// A nested setting is named as in `s3.addressing_style`.
+type Section = BTreeMap<String, String>;
+
+/// One profile, and the sections that it may refer to. Not `Debug`: they hold credentials.
 #[derive(Default)]
 pub struct Profile {
     pub name: String,
-    values: BTreeMap<String, String>,
-}
-
-/// An empty variable counts as unset.
-pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    /// By their headers in the `config` file, such as `profile default`.
+    sections: BTreeMap<String, Section>,
 }
 
 impl Profile {
@@ -33,18 +33,52 @@ impl Profile {
     }
 
     fn parse(name: &str, config: &str, credentials: &str) -> Option<Self> {
-        let plain = (name == "default").then(|| section(config, name)).flatten();
-        let sections = [plain, section(config, &format!("profile {name}")), section(credentials, name)];
-        let exists = name == "default" || sections.iter().any(Option::is_some);
-        let mut values: BTreeMap<_, _> = sections.into_iter().flatten().flatten().collect();
-        let services = values.get("services").and_then(|services| section(config, &format!("services {services}")));
-        values.extend(services.into_iter().flatten());
-        exists.then(|| Self { name: name.to_owned(), values })
+        let mut all = sections(config);
+        let mut add = |name: &str, values: Section| all.entry(format!("profile {name}")).or_default().extend(values);
+        let mut config = sections(config);
+        for header in ["default", "profile default"] {
+            add("default", config.remove(header).unwrap_or_default());
+        }
+        sections(credentials).into_iter().for_each(|(name, values)| add(&name, values));
+        all.retain(|header, _| header.contains(' '));
+        all.contains_key(&format!("profile {name}")).then(|| Self { name: name.to_owned(), sections: all })
     }
 
-    /// A nested setting is named as in `s3.addressing_style`.
+    /// A setting of the profile's `services` section wins over its own.
     pub fn get(&self, key: &str) -> Option<String> {
-        self.values.get(key).filter(|value| !value.is_empty()).cloned()
+        let services = self.of(&self.name, "services").and_then(|name| self.value(&format!("services {name}"), key));
+        services.or_else(|| self.of(&self.name, key))
+    }
+
+    /// The setting of this profile, or else of the first one that its role is assumed from.
+    pub fn inherited(&self, key: &str) -> Option<String> {
+        let source = |name: &String| self.of(name, "role_arn").and(self.of(name, "source_profile"));
+        // Profiles may name each other in a circle.
+        std::iter::successors(Some(self.name.clone()), source)
+            .take(self.sections.len())
+            .find_map(|name| self.of(&name, key))
+    }
+
+    fn of(&self, profile: &str, key: &str) -> Option<String> {
+        self.value(&format!("profile {profile}"), key)
+    }
+
+    fn value(&self, header: &str, key: &str) -> Option<String> {
+        self.sections.get(header)?.get(key).filter(|value| !value.is_empty()).cloned()
+    }
+
+    /// Both files as one, for the library. Its own parser rejects much that the AWS CLI reads, such as indented keys.
+    pub fn as_config(&self) -> String {
+        let line = |(key, value): (&String, &String)| match key.split_once('.') {
+            Some((_, inner)) => format!("  {inner} = {value}\n"),
+            None => format!("{key} = {value}\n"),
+        };
+        let section = |(header, values): (&String, &Section)| {
+            let is_nested_well = |key: &str| key.split_once('.').is_none_or(|(outer, _)| values.contains_key(outer));
+            let lines = values.iter().filter(|(key, _)| !key.is_empty() && is_nested_well(key)).map(line);
+            format!("[{header}]\n{}", lines.collect::<String>())
+        };
+        self.sections.iter().map(section).collect()
     }
 }
 
@@ -56,18 +90,15 @@ fn read(variable_name: &str, file_name: &str) -> Result<String> {
 }
 
 /// This dialect nests settings by indenting them under an empty one, which INI parsers do not keep apart.
-fn section(text: &str, wanted: &str) -> Option<BTreeMap<String, String>> {
-    let (mut values, mut inside, mut parent) = (None, false, None::<(usize, String)>);
+fn sections(text: &str) -> BTreeMap<String, Section> {
+    let (mut all, mut current, mut parent) = (BTreeMap::new(), None::<&mut Section>, None::<(usize, String)>);
     for raw in text.lines() {
         let line = without_comment(raw).trim();
         let indent = raw.len() - raw.trim_start().len();
         if let Some((header, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            inside = header.split_whitespace().map(|word| word.trim_matches('"')).eq(wanted.split_whitespace());
-            parent = None;
-            if inside {
-                values.get_or_insert_with(BTreeMap::new);
-            }
-        } else if let (true, Some(values), Some((key, value))) = (inside, &mut values, line.split_once('=')) {
+            let words: Vec<_> = header.split_whitespace().map(|word| word.trim_matches('"')).collect();
+            (current, parent) = (Some(all.entry(words.join(" ")).or_default()), None);
+        } else if let (Some(values), Some((key, value))) = (&mut current, line.split_once('=')) {
             let (key, value) = (key.trim().to_ascii_lowercase(), value.trim().to_owned());
             match &parent {
                 Some((depth, outer)) if indent > *depth => values.insert(format!("{outer}.{key}"), value),
@@ -78,7 +109,7 @@ fn section(text: &str, wanted: &str) -> Option<BTreeMap<String, String>> {
             };
         }
     }
-    values
+    all
 }
 
 fn without_comment(line: &str) -> &str {
@@ -94,7 +125,7 @@ mod tests {
     fn no_file_makes_the_parser_panic() {
         let sample = b"[profile a] # note\nservices = s\ns3 =\n  key = value ; note\n[services s]\ns3 =\n  url = x\n";
         crate::fuzz::fuzz(sample, &[b"[", b"]", b"=", b" #", b"\n ", "é".as_bytes()], |bytes| {
-            Profile::parse("a", &String::from_utf8_lossy(bytes), "").is_some()
+            Profile::parse("a", &String::from_utf8_lossy(bytes), "").map(|it| it.as_config()).is_some()
         });
     }
 

@@ -11,7 +11,8 @@ mod mock;
 use self::mock::{Mock, Reply};
 use self::server::{ACCESS_KEY, S3Server, SECRET_KEY};
 use super::*;
-use crate::source::Policy;
+use crate::error::Cause;
+use crate::source::{Policy, Settings, Source, Sources};
 
 fn open(endpoint: &str, url: &str, anonymous: bool) -> Arc<dyn Source> {
     let properties = [("endpoint", endpoint), ("access.key", ACCESS_KEY), ("secret.key", SECRET_KEY)];
@@ -19,7 +20,7 @@ fn open(endpoint: &str, url: &str, anonymous: bool) -> Arc<dyn Source> {
     let (timeout, retry_for) = Default::default();
     let settings =
         Settings { properties, policy: Policy::default(), user: "test".into(), anonymous, timeout, retry_for };
-    Buckets::new(Arc::new(Clients::new(timeout))).open(&url.parse().unwrap(), &Arc::new(settings)).unwrap()
+    Sources::new(settings).open(&url.parse().unwrap(), None).unwrap()
 }
 
 fn wait<T>(work: impl Future<Output = T>) -> T {

@@ -9,11 +9,10 @@
 //! is checked object by object, and a large one is public only if they say so.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::{Attribute, GetOptions, GetResult, ObjectStore};
+use object_store::{Attribute, GetOptions, GetResult};
 
 use super::connection::Connection;
-use super::rejection::library_fault;
-use super::{encryption, listing, object_path, version};
+use super::{listing, version};
 use crate::error::{Cause, Fault, Result};
 use crate::resource::{Version, Visibility, decode_path};
 use crate::source::{Listed, ListedKind, Probe};
@@ -24,19 +23,27 @@ const PROOF_TRIES: usize = 3;
 const NOT_ASKED: &str = "it was not asked for without credentials";
 
 pub async fn head(connection: &Connection, key: &str) -> Result<GetResult> {
-    let options = GetOptions { head: true, ..GetOptions::default() };
-    connection.store()?.get_opts(&object_path(key)?, options).await.map_err(library_fault)
+    connection.get(key, GetOptions { head: true, ..GetOptions::default() }).await
 }
 
-/// An object wins over a prefix of the same name, unless the key ends in a slash.
-pub async fn probe(connection: &Connection, key: &str, visibility: Option<Visibility>) -> Result<Probe> {
+/// An object wins over a prefix of the same name, unless the key ends in a slash. With `id`, the key is of an object.
+pub async fn probe(
+    connection: &Connection,
+    key: &str,
+    id: Option<&str>,
+    visibility: Option<Visibility>,
+) -> Result<Probe> {
+    let is_marker = || Cause::Missing.fault("the source is the marker of an empty directory");
+    if id.is_some() {
+        return object(connection, key, id, visibility).await?.ok_or_else(is_marker);
+    }
     let prefix = super::as_prefix(key);
     if prefix == key {
         return directory(connection, &prefix, visibility).await;
     }
-    let fault = match object(connection, key, visibility).await {
+    let fault = match object(connection, key, None, visibility).await {
         Ok(Some(probe)) => return Ok(probe),
-        Ok(None) => Cause::Missing.fault("the source is the marker of an empty directory"),
+        Ok(None) => is_marker(),
         // A policy that allows listing only some prefixes makes a missing key look forbidden.
         Err(fault) if matches!(fault.cause, Cause::Missing | Cause::Refused) => fault,
         Err(fault) => return Err(fault),
@@ -48,13 +55,22 @@ pub async fn probe(connection: &Connection, key: &str, visibility: Option<Visibi
 }
 
 /// Nothing if the object only marks a directory.
-async fn object(connection: &Connection, key: &str, visibility: Option<Visibility>) -> Result<Option<Probe>> {
+async fn object(
+    connection: &Connection,
+    key: &str,
+    id: Option<&str>,
+    visibility: Option<Visibility>,
+) -> Result<Option<Probe>> {
     let (anyone, location) = (connection.without_credentials(), connection.location());
-    let needs_proof = connection.signs() && !is_private(visibility);
-    let unsigned = async { if needs_proof { Some(patiently(|| head(&anyone, key)).await) } else { None } };
-    let (own, unsigned) = tokio::join!(head(connection, key), unsigned);
+    let options = GetOptions { head: true, version: id.map(str::to_owned), ..GetOptions::default() };
+    let prove_if = async |signs: bool| match signs && !is_private(visibility) {
+        true => Some(patiently(|| anyone.get(key, options.clone())).await),
+        false => None,
+    };
+    let signs = connection.signs().await;
+    let (own, unsigned) = tokio::join!(connection.get(key, options.clone()), prove_if(signs));
     let own = own?;
-    encryption::check_plain(&own.attributes)?;
+    let unsigned = if signs { unsigned } else { prove_if(connection.has_signed()).await };
     let content_type = own.attributes.get(&Attribute::ContentType);
     if own.meta.size == 0 && content_type.is_some_and(|name| name.starts_with("application/x-directory")) {
         return Ok(None);
@@ -75,7 +91,7 @@ async fn directory(connection: &Connection, prefix: &str, visibility: Option<Vis
     let files: Vec<&Listed> = listing.iter().filter(|listed| listed.kind == ListedKind::File).collect();
     let private_because = match visibility {
         _ if is_private(visibility) => Some(NOT_ASKED.to_owned()),
-        _ if !connection.signs() => None,
+        _ if !connection.has_signed() => None,
         None if files.len() > MAX_PROVEN_FILES => Some(format!(
             "it was listed with credentials and has more than {MAX_PROVEN_FILES} objects, so only `--visibility public` shares it"
         )),

@@ -6,13 +6,13 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use reqwest::{Response, StatusCode};
 
-use super::credentials::Login;
-use super::endpoint::is_region;
+use super::login::Signer;
 use crate::error::{Cause, Fault};
 use crate::source::already_exists;
 use crate::source::http::Load;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
+const EXPIRED: [&str; 3] = ["ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"];
 
 /// Only the code is kept of the body: the rest may quote the request's token.
 pub struct Rejection {
@@ -26,8 +26,9 @@ pub struct Rejection {
 impl Rejection {
     pub async fn read(response: Response) -> Self {
         let (status, load) = (response.status(), Load::of(&response));
-        let header = response.headers().get("x-amz-bucket-region").and_then(|value| value.to_str().ok());
-        let (header, mut chunks, mut body) = (header.map(str::to_owned), response.bytes_stream(), Vec::new());
+        let header = |name: &str| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
+        let (region, code) = (header("x-amz-bucket-region"), header("x-amzn-errortype"));
+        let (mut chunks, mut body) = (response.bytes_stream(), Vec::new());
         while body.len() < MAX_BODY_BYTES
             && let Some(Ok(chunk)) = chunks.next().await
         {
@@ -38,39 +39,57 @@ impl Rejection {
         let field = |tag: &str| {
             Some(document.as_ref()?.descendants().find(|node| node.has_tag_name(tag))?.text()?.trim().to_owned())
         };
-        let code = field("Code").filter(|code| code.len() < 64 && code.chars().all(|it| it.is_ascii_alphanumeric()));
+        let code = code.and_then(|code| Some(code.split(':').next()?.to_owned())).or_else(|| field("Code"));
+        let code = code.filter(|code| code.len() < 64 && code.chars().all(|it| it.is_ascii_alphanumeric()));
         let load = match load {
             Load::Unknown if code.as_deref() == Some("SlowDown") => Load::Overloaded(Duration::ZERO),
             load => load,
         };
-        Self { status, code, load, region: header.or_else(|| field("Region")).filter(|region| is_region(region)) }
+        Self { status, code, load, region: region.or_else(|| field("Region")).filter(|region| is_region(region)) }
     }
 
-    pub fn fault(&self, login: &Login) -> Fault {
+    /// Whether other credentials might have been accepted.
+    pub fn is_refusal(&self) -> bool {
         let code = self.code.as_deref().unwrap_or_default();
-        let whose = match login {
-            Login::Unsigned(_) => "the credentials".to_owned(),
-            Login::Keys(_, origin) => format!("the credentials in {origin}"),
-            Login::Instance => "the instance credentials".to_owned(),
-        };
-        let fault = |cause: Cause, what: &str| {
-            let separator = if code.is_empty() { "" } else { ", " };
-            cause.fault(format!("{what} (HTTP {}{separator}{code})", self.status.as_u16()))
-        };
-        match (self.status.as_u16(), code, login) {
-            (_, "ExpiredToken" | "ExpiredTokenException" | "TokenRefreshRequired", _) => {
+        matches!(self.status.as_u16(), 401 | 403) && !matches!(code, "RequestTimeTooSkewed" | "InvalidObjectState")
+            || matches!(code, "InvalidToken" | "InvalidTokenId")
+            || EXPIRED.contains(&code)
+    }
+
+    fn described(&self, cause: Cause, what: &str) -> Fault {
+        let code = self.code.as_ref().map(|code| format!(", {code}")).unwrap_or_default();
+        cause.fault(format!("{what} (HTTP {}{code})", self.status.as_u16()))
+    }
+
+    /// For the answer of a service that issues credentials.
+    pub fn fault_of_issuer(&self) -> Fault {
+        let is_passing = matches!(self.status.as_u16(), 408 | 429 | 500..)
+            || matches!(self.code.as_deref(), Some("Throttling" | "IDPCommunicationError"));
+        match is_passing {
+            true => self.described(Cause::Transient, "it failed").for_now(),
+            false => self.described(Cause::Refused, "it refused"),
+        }
+    }
+
+    pub fn fault(&self, signer: &Signer) -> Fault {
+        let (code, fault) = (self.code.as_deref().unwrap_or_default(), |cause, what: &str| self.described(cause, what));
+        match (self.status.as_u16(), code, signer) {
+            (.., Signer::Unsigned(reason)) if self.is_refusal() => {
+                // Credentials that could not be had just now may be there at the next try.
+                let cause = if reason.may_be_retried() { Cause::Transient } else { Cause::Refused };
+                let refusal = fault(cause, "the store refused an unsigned request");
+                Fault { cause, ..reason.clone().during(refusal) }
+            }
+            (.., Signer::Signed(_, whose)) if EXPIRED.contains(&code) => {
                 fault(Cause::Refused, &format!("{whose} have expired"))
-                    .hint("Renew them in the profile file, or start a container with new ones")
+                    .hint("Renew them in the file that they came from, or start a container with new ones")
+            }
+            (.., Signer::Signed(_, whose)) if self.is_refusal() => {
+                fault(Cause::Refused, &format!("the store refused access with {whose}"))
             }
             (_, "RequestTimeTooSkewed", _) => fault(Cause::Refused, "this machine's clock is too far from the store's"),
             (_, "InvalidObjectState", _) => fault(Cause::Other, "the object is archived, and must be restored first"),
-            (401 | 403, _, Login::Unsigned(reason)) => {
-                fault(Cause::Refused, &format!("the store refused an unsigned request: {reason}"))
-                    .hint("Put keys in `~/.aws/credentials`, or in `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`")
-            }
-            (401 | 403, ..) | (_, "InvalidToken" | "InvalidTokenId", _) => {
-                fault(Cause::Refused, &format!("the store refused access with {whose}"))
-            }
+            (_, "NoSuchVersion", _) => fault(Cause::Missing, "the version does not exist"),
             (_, "NoSuchBucket", _) => fault(Cause::Missing, "the bucket does not exist"),
             // The only condition that is ever sent is that a key is free.
             (412, ..) => already_exists(),
@@ -83,10 +102,15 @@ impl Rejection {
             (404 | 410, ..) => fault(Cause::Missing, "the source does not exist"),
             (416, ..) => fault(Cause::Changed, "the source changed: it is shorter than it was"),
             (300..=399, ..) => fault(Cause::Other, "the store says that the bucket is at another endpoint")
-                .hint("Check `fs.s3a.endpoint` and `AWS_ENDPOINT_URL`"),
+                .hint("Check the endpoint in your settings"),
             _ => fault(Cause::Other, "the store rejected the request"),
         }
     }
+}
+
+/// A region becomes part of a host name, so nothing else may pass for one.
+pub fn is_region(name: &str) -> bool {
+    (1..64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
 /// Recovers the fault that a connection handed to the library. Any other error is about a successful answer.

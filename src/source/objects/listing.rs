@@ -4,10 +4,10 @@
 
 use std::collections::BTreeMap;
 
+use http::Method;
 use roxmltree::Node;
 
-use super::connection::Connection;
-use super::{object_path, version};
+use super::{Connection, Request, object_path, version};
 use crate::error::{Cause, Fault, Result};
 use crate::resource::{Version, decode_path, encode_name};
 use crate::source::http::transport_fault;
@@ -17,8 +17,43 @@ use crate::text;
 /// How EMR and the old `s3n` client mark a directory.
 const FOLDER_SUFFIX: &str = "_$folder$";
 
-/// A key or a common prefix, without the prefix that was listed.
-type Key = (String, Version);
+/// A key or a common prefix. One that ends in a slash is a directory.
+pub type Key = (String, Version);
+
+/// Asks for one page of a listing.
+#[derive(Clone, Copy)]
+pub struct Query<'a> {
+    prefix: &'a str,
+    is_shallow: bool,
+    /// One key is enough.
+    is_sample: bool,
+    token: Option<&'a str>,
+}
+
+impl Query<'_> {
+    /// The parameters, each after an `&`, given the names that a protocol has for the last two.
+    pub fn parameters(&self, limit: &str, token: &str) -> String {
+        let all = [
+            ("prefix", Some(self.prefix)),
+            ("delimiter", self.is_shallow.then_some("/")),
+            (limit, self.is_sample.then_some("1")),
+            (token, self.token),
+        ];
+        let encoded = |(name, value): (&str, Option<&str>)| Some(format!("&{name}={}", encode_name(value?.as_bytes())));
+        all.into_iter().filter_map(encoded).collect()
+    }
+
+    /// The query of S3's `ListObjectsV2`. It asks for encoded keys, since XML cannot carry every character.
+    pub fn for_bucket_result(&self) -> String {
+        format!("list-type=2&encoding-type=url{}", self.parameters("max-keys", "continuation-token"))
+    }
+}
+
+pub struct Page {
+    pub keys: Vec<Key>,
+    /// Asks for the next page.
+    pub token: Option<String>,
+}
 
 pub async fn tree(connection: &Connection, prefix: &str) -> Result<(Version, Vec<Listed>)> {
     let listing = arrange(prefix, list(connection, prefix, false).await?)?;
@@ -36,26 +71,35 @@ pub async fn children(connection: &Connection, prefix: &str) -> Result<Children>
 
 /// Whether any key starts with `prefix`.
 pub async fn has_keys(connection: &Connection, prefix: &str) -> Result<bool> {
-    let query = format!("list-type=2&encoding-type=url&prefix={}&max-keys=1", encode_name(prefix.as_bytes()));
-    let (page, mut keys) = (connection.query(&query).await?.bytes().await.map_err(transport_fault)?, Vec::new());
-    read_page(&String::from_utf8_lossy(&page), prefix, &connection.location(), &mut keys)?;
-    Ok(!keys.is_empty())
+    let query = Query { prefix, is_shallow: false, is_sample: true, token: None };
+    Ok(!page(connection, query).await?.keys.is_empty())
 }
 
-async fn list(connection: &Connection, prefix: &str, shallow: bool) -> Result<Vec<Key>> {
-    let delimiter = if shallow { "&delimiter=%2F" } else { "" };
-    // XML cannot carry every character of a key.
-    let first = format!("list-type=2&encoding-type=url&prefix={}{delimiter}", encode_name(prefix.as_bytes()));
-    let (mut keys, mut query) = (Vec::new(), first.clone());
+/// The keys lose their prefix.
+async fn page(connection: &Connection, query: Query<'_>) -> Result<Page> {
+    let request = Request::new(Method::GET, connection.service().listing_target(&query));
+    let xml = connection.send(request).await?.bytes().await.map_err(transport_fault)?;
+    let xml = String::from_utf8_lossy(&xml);
+    let document = roxmltree::Document::parse(xml.trim_start()).map_err(|error| invalid(&error.to_string()))?;
+    let mut page = connection.service().read_listing(document.root_element())?;
+    for (key, _) in &mut page.keys {
+        *key = key.strip_prefix(query.prefix).ok_or_else(|| invalid("a key is outside the prefix"))?.to_owned();
+    }
+    Ok(page)
+}
+
+async fn list(connection: &Connection, prefix: &str, is_shallow: bool) -> Result<Vec<Key>> {
+    let (mut keys, mut token) = (Vec::new(), None);
     loop {
-        let page = connection.query(&query).await?.bytes().await.map_err(transport_fault)?;
-        let token = read_page(&String::from_utf8_lossy(&page), prefix, &connection.location(), &mut keys)?;
+        let page = page(connection, Query { prefix, is_shallow, is_sample: false, token: token.as_deref() }).await?;
+        keys.extend(page.keys);
         if keys.len() > MAX_LISTED {
             return Err(too_many());
         }
-        let Some(token) = token else { break };
-        let next = format!("{first}&continuation-token={}", encode_name(token.as_bytes()));
-        if std::mem::replace(&mut query, next) == query {
+        if page.token.is_none() {
+            break;
+        }
+        if std::mem::replace(&mut token, page.token) == token {
             return Err(Fault::other("the store's listing repeats a page"));
         }
     }
@@ -65,39 +109,44 @@ async fn list(connection: &Connection, prefix: &str, shallow: bool) -> Result<Ve
     Ok(keys)
 }
 
-/// Adds the page's keys, and returns the token of the next page.
-fn read_page(xml: &str, prefix: &str, location: &str, keys: &mut Vec<Key>) -> Result<Option<String>> {
-    let invalid = |why: &str| Fault::other(format!("the store's listing is not valid: {why}"));
-    let field = |node: Node, tag: &str| Some(node.children().find(|it| it.has_tag_name(tag))?.text()?.to_owned());
-    let document = roxmltree::Document::parse(xml.trim_start()).map_err(|error| invalid(&error.to_string()))?;
-    let root = document.root_element();
+pub fn invalid(why: &str) -> Fault {
+    Fault::other(format!("the store's listing is not valid: {why}"))
+}
+
+/// The text of the element's first child with this tag.
+pub fn field(node: Node, tag: &str) -> Option<String> {
+    Some(node.children().find(|it| it.has_tag_name(tag))?.text()?.to_owned())
+}
+
+/// Reads the answer to [`Query::for_bucket_result`].
+pub(super) fn read_bucket_result(root: Node, location: &str) -> Result<Page> {
     if !root.has_tag_name("ListBucketResult") {
         return Err(invalid("it is not a `ListBucketResult`"));
     }
     // Some stores ignore the request for encoded keys.
     let encoded = field(root, "EncodingType").is_some_and(|encoding| encoding == "url");
-    let relative = |key: Option<String>| {
+    let decoded = |key: Option<String>| {
         let key = key.and_then(|key| match encoded {
             true => String::from_utf8(decode_path(&key.replace('+', " "))).ok(),
             false => Some(key),
         });
-        let key = key.ok_or_else(|| invalid("a key is missing or not UTF-8"))?;
-        key.strip_prefix(prefix).map(str::to_owned).ok_or_else(|| invalid("a key is outside the prefix"))
+        key.ok_or_else(|| invalid("a key is missing or not UTF-8"))
     };
+    let mut keys = Vec::new();
     for node in root.children() {
         if node.has_tag_name("CommonPrefixes") {
-            keys.push((relative(field(node, "Prefix"))?, Version::default()));
+            keys.push((decoded(field(node, "Prefix"))?, Version::default()));
         } else if node.has_tag_name("Contents") {
             let size = field(node, "Size").and_then(|size| size.parse().ok());
             let size = size.ok_or_else(|| invalid("an object has no size"))?;
             let mtime = field(node, "LastModified").and_then(|time| time.parse().ok());
-            keys.push((relative(field(node, "Key"))?, version::of_listed(location, size, mtime, field(node, "ETag"))));
+            keys.push((decoded(field(node, "Key"))?, version::of_listed(location, size, mtime, field(node, "ETag"))));
         }
     }
     match (field(root, "IsTruncated").as_deref(), field(root, "NextContinuationToken")) {
         (Some("true"), None) => Err(invalid("it is cut short, with no token for the rest")),
-        (Some("false"), _) => Ok(None),
-        (_, token) => Ok(token),
+        (Some("false"), _) => Ok(Page { keys, token: None }),
+        (_, token) => Ok(Page { keys, token }),
     }
 }
 
@@ -167,6 +216,7 @@ mod tests {
     #[test]
     fn a_listing_that_is_cut_short_is_not_taken_for_whole() {
         let page = "<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>";
-        assert!(read_page(page, "", "", &mut Vec::new()).unwrap_err().message.contains("cut short"));
+        let document = roxmltree::Document::parse(page).unwrap();
+        assert!(read_bucket_result(document.root_element(), "").err().unwrap().message.contains("cut short"));
     }
 }

@@ -4,8 +4,6 @@ use std::collections::BTreeSet;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectStoreExt;
-use object_store::aws::AmazonS3;
-use object_store::multipart::MultipartStore;
 use object_store::path::Path;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -14,7 +12,7 @@ use super::connection::Connection;
 use super::listing::has_keys;
 use super::probe::head;
 use super::rejection::library_fault;
-use super::{as_prefix, object_path};
+use super::{Store, as_prefix, object_path};
 use crate::error::{Cause, Result};
 use crate::source::original::Original;
 use crate::source::{Purpose, already_exists, not_a_directory};
@@ -32,8 +30,10 @@ static CHECKED_PARENTS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
 pub async fn upload(connection: &Connection, key: &str, local: &std::path::Path, purpose: Purpose) -> Result<()> {
     let path = object_path(key)?;
+    let send =
+        async |connection: Connection| connection.service().send_file(&connection, &path, Original::open(local)?).await;
     if purpose == Purpose::Staging {
-        return send_file(&connection.store()?, &path, local).await;
+        return send(connection.clone()).await;
     }
     // The condition on the write decides. Asking first saves the transfer, and covers stores that ignore conditions.
     let (object, is_directory, parents) =
@@ -45,7 +45,7 @@ pub async fn upload(connection: &Connection, key: &str, local: &std::path::Path,
         Err(_) if is_directory => Err(already_exists()),
         // S3 refuses to say that a key is missing to those who may not list its bucket.
         Err(fault) if !matches!(fault.cause, Cause::Missing | Cause::Refused) => Err(fault),
-        Err(_) => send_file(&connection.without_replacing().store()?, &path, local).await,
+        Err(_) => send(connection.without_replacing()).await,
     }
 }
 
@@ -70,19 +70,14 @@ async fn check_parents(connection: &Connection, key: &str) -> Result<()> {
     Ok(())
 }
 
-/// Begins an upload and aborts it. That takes the right to write but not to delete, and no object ever appears.
 pub async fn check_writable(connection: &Connection, key: &str) -> Result<()> {
     check_parents(connection, &as_prefix(key)).await?;
     let trial = object_path(&format!("{}.sidefs-{}", as_prefix(key), text::random_id::<8>()?))?;
-    let store = connection.store()?;
-    let id = store.create_multipart(&trial).await.map_err(library_fault)?;
-    // A policy may allow writes but not this. An upload with no parts is invisible and takes no space.
-    let _ = store.abort_multipart(&trial, &id).await;
-    Ok(())
+    connection.service().try_writing(connection, &trial).await
 }
 
-async fn send_file(store: &AmazonS3, path: &Path, local: &std::path::Path) -> Result<()> {
-    let original = Original::open(local)?;
+/// Sends a small file in one request, and a large one in several at once.
+pub(super) async fn send_in_parts(store: &dyn Store, path: &Path, original: Original) -> Result<()> {
     let size = original.version.size;
     if size <= PART_BYTES {
         let _turn = TURNS.acquire().await;

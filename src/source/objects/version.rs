@@ -42,9 +42,13 @@ pub fn is_of_prefix(version: &Version) -> bool {
     version.stamp.as_ref().is_some_and(|stamp| stamp.starts_with(PREFIX))
 }
 
+pub fn id(version: &Version) -> Option<&str> {
+    Some(version.stamp.as_ref()?.split_once(VERSION_ID)?.1)
+}
+
 /// Whether no other bytes can have this version. A time in whole seconds and a size are not enough.
 pub fn names_the_content(version: &Version) -> bool {
-    version.etag.is_some() || version.stamp.as_ref().is_some_and(|stamp| stamp.contains(VERSION_ID))
+    version.etag.is_some() || id(version).is_some()
 }
 
 /// Fails unless the object that answered is the `expected` one.

@@ -1,0 +1,122 @@
+//! Carries a library's requests to the services that issue credentials.
+//!
+//! A library's own errors quote the service's answer, which may hold a token. So every failure is turned into a
+//! fault here, with no more of the answer than its status and code.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Limited};
+use url::{Host, Url};
+
+use super::Context;
+use super::rejection::Rejection;
+use crate::error::{Cause, Result};
+use crate::source::Policy;
+use crate::source::http::{Clients, Route, transport_fault};
+
+/// The metadata service is on the same machine, if it is there at all.
+const METADATA_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+const METADATA_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_ANSWER_BYTES: usize = 1 << 20;
+
+#[derive(Clone)]
+pub struct Issuer {
+    clients: Arc<Clients>,
+    policy: Policy,
+    ca_bundle: Option<PathBuf>,
+    is_metadata: bool,
+}
+
+impl Issuer {
+    /// For services that take the user's own credentials.
+    pub fn new(context: &Context, ca_bundle: Option<&Path>) -> Self {
+        let (clients, policy) = (context.clients.clone(), context.settings.policy.clone());
+        Self { clients, policy, ca_bundle: ca_bundle.map(Path::to_owned), is_metadata: false }
+    }
+
+    /// For the service that gives out the machine's or the container's role. This is the only way to it, and fails with
+    /// the reason if the node does not allow that.
+    pub fn of_metadata(context: &Context) -> Result<Self> {
+        if !context.settings.policy.instance_credentials {
+            return Err(Cause::Refused.fault("the node's `instance_credentials` is off"));
+        }
+        Ok(Self { is_metadata: true, ..Self::new(context, None) })
+    }
+
+    pub async fn exchange(&self, request: http::Request<Bytes>) -> Result<http::Response<Bytes>> {
+        let request = reqwest::Request::try_from(request).map_err(transport_fault)?;
+        let service = format!("`{}`", request.url().origin().ascii_serialization());
+        check_host(request.url(), &self.policy)?;
+        let answer = async {
+            let response = self.client(request.url())?.execute(request).await.map_err(transport_fault)?;
+            if !response.status().is_success() {
+                return Err(Rejection::read(response).await.fault_of_issuer());
+            }
+            let (parts, body) = http::Response::from(response).into_parts();
+            let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await;
+            let body = body.map_err(|_| Cause::Transient.fault("its answer is cut short or too long"))?;
+            Ok(http::Response::from_parts(parts, body.to_bytes()))
+        };
+        answer.await.map_err(|fault| fault.during(service))
+    }
+
+    fn client(&self, url: &Url) -> Result<reqwest::Client> {
+        if !self.is_metadata {
+            return self.clients.for_url(url, Route::Usual, self.ca_bundle.as_deref());
+        }
+        // A proxy would see the credentials in clear, or answer with its own.
+        let builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+        let builder = if url.scheme() == "http" { builder.tls_certs_only([]) } else { builder };
+        builder.connect_timeout(METADATA_CONNECT_TIMEOUT).timeout(METADATA_TIMEOUT).build().map_err(transport_fault)
+    }
+}
+
+/// Keeps a user from naming the metadata service as the endpoint of a store or of another issuer.
+pub(super) fn check_host(url: &Url, policy: &Policy) -> Result<()> {
+    let is_metadata = |address: IpAddr| match address.to_canonical() {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => matches!(address.segments(), [0xfd00, 0xec2, ..] | [0xfd20, 0xce, ..]),
+    };
+    let is_metadata = match url.host() {
+        Some(Host::Ipv4(address)) => is_metadata(address.into()),
+        Some(Host::Ipv6(address)) => is_metadata(address.into()),
+        Some(Host::Domain(name)) => name.trim_end_matches('.') == "metadata.google.internal",
+        None => false,
+    };
+    if is_metadata && !policy.instance_credentials {
+        return Err(
+            Cause::Refused.fault("the endpoint is a metadata service, and the node's `instance_credentials` is off")
+        );
+    }
+    Ok(())
+}
+
+impl fmt::Debug for Issuer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Issuer").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// This only compares text. Nothing is resolved or contacted.
+    #[test]
+    fn a_metadata_address_is_known_in_any_spelling() {
+        let is_allowed = |host: &str, instance_credentials| {
+            let policy = Policy { instance_credentials, ..Policy::default() };
+            check_host(&format!("http://{host}/").parse().unwrap(), &policy).is_ok()
+        };
+        for host in ["169.254.0.1", "0xa9fe0001", "[::ffff:169.254.0.1]", "[fd00:ec2::1]", "Metadata.Google.Internal."]
+        {
+            assert!(!is_allowed(host, false) && is_allowed(host, true), "{host}");
+        }
+        assert!(is_allowed("127.0.0.1:9000", false) && is_allowed("store.test", false));
+    }
+}

@@ -1,0 +1,259 @@
+//! Whose credentials sign a request, and their renewal.
+//!
+//! A user who has none, or cannot get any just now, sends unsigned requests, so a public object stays readable. Why
+//! there were none is told only if the store refuses.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use object_store::aws::{AwsAuthorizer, AwsCredential};
+use object_store::client::HttpRequest;
+use parking_lot::Mutex;
+
+use super::library_fault;
+use crate::error::{Cause, Fault, Outlook, Result};
+use crate::text;
+
+/// Credentials are renewed this long before their end, or when half of their life is over if that is later.
+const RENEW_BEFORE: Duration = Duration::from_mins(5);
+/// How long it is believed that there are no credentials, unless a store refuses.
+const ABSENCE_LASTS: Duration = Duration::from_mins(1);
+/// The least time between two renewals that are unlikely to change anything.
+const RENEWAL_PAUSE: Duration = Duration::from_secs(10);
+/// A program may never end, as when it waits for someone to type.
+const ISSUE_TIMEOUT: Duration = Duration::from_mins(1);
+const MAX_REMEMBERED_LOGINS: usize = 256;
+
+/// Not `Debug`, so that it cannot reach a log.
+#[derive(PartialEq)]
+pub enum Secret {
+    Aws(AwsCredential),
+}
+
+impl Secret {
+    /// `scope` is the region or the account that a signature names.
+    pub fn sign(&self, request: &mut HttpRequest, scope: &str) -> Result<()> {
+        match self {
+            Self::Aws(keys) => {
+                AwsAuthorizer::new(keys, "s3", scope).try_authorize(request, None).map_err(library_fault)
+            }
+        }
+    }
+}
+
+/// Credentials that a service or a program has issued.
+pub struct Lease {
+    pub secret: Secret,
+    pub expires: Option<SystemTime>,
+}
+
+/// What one request is sent with.
+#[derive(Clone, PartialEq)]
+pub enum Signer {
+    /// With the reason, which a refusal shows.
+    Unsigned(Fault),
+    /// With whose they are, as in "the credentials in the environment".
+    Signed(Arc<Secret>, String),
+}
+
+#[derive(Clone)]
+pub struct Login(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    Fixed(Signer),
+    Issued(Arc<Issued>),
+}
+
+impl Login {
+    pub fn unsigned(reason: Fault) -> Self {
+        Self(Kind::Fixed(Signer::Unsigned(reason)))
+    }
+
+    /// The login of the node's user for public sources.
+    pub fn anonymous() -> Self {
+        Self::unsigned(Cause::Refused.fault("public sources are read without credentials"))
+    }
+
+    /// `origin` follows "the credentials", as "in the environment" does.
+    pub fn fixed(secret: Secret, origin: &str) -> Self {
+        Self(Kind::Fixed(Signer::Signed(Arc::new(secret), format!("the credentials {origin}"))))
+    }
+
+    /// Credentials are issued anew if they are near their end, or if they are the `refused` ones.
+    pub(super) async fn signer(&self, refused: Option<&Signer>) -> Signer {
+        match &self.0 {
+            Kind::Fixed(signer) => signer.clone(),
+            Kind::Issued(issued) => issued.signer(refused).await,
+        }
+    }
+}
+
+/// The logins whose credentials must be issued. They outlast the settings that they were read from.
+#[derive(Default)]
+pub struct Logins(Mutex<HashMap<String, Arc<Issued>>>);
+
+impl Logins {
+    /// The login of this `origin`, which is a new one unless `recipe` is the same as before. That must hold every
+    /// setting of `issue` that can change while this process runs.
+    pub fn issued<F: Future<Output = Result<Lease>> + Send + 'static>(
+        &self,
+        origin: &str,
+        recipe: impl serde::Serialize,
+        issue: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Result<Login> {
+        self.find(origin, recipe, None, Box::new(move || issue().boxed()))
+    }
+
+    /// As [`Self::issued`], for the machine's own role. Most machines have none, and then `absent` is the reason.
+    pub fn of_machine<F: Future<Output = Result<Lease>> + Send + 'static>(
+        &self,
+        origin: &str,
+        recipe: impl serde::Serialize,
+        absent: Fault,
+        issue: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Result<Login> {
+        self.find(origin, recipe, Some(absent), Box::new(move || issue().boxed()))
+    }
+
+    fn find(&self, origin: &str, recipe: impl serde::Serialize, absent: Option<Fault>, issue: Issue) -> Result<Login> {
+        let (key, mut known) = (text::fingerprint(&(origin, recipe))?, self.0.lock());
+        if known.len() >= MAX_REMEMBERED_LOGINS {
+            known.clear();
+        }
+        let whose = format!("the credentials {origin}");
+        let new = || Arc::new(Issued { whose, absent, issue, state: Mutex::default(), turn: Arc::default() });
+        Ok(Login(Kind::Issued(known.entry(key).or_insert_with(new).clone())))
+    }
+}
+
+type Issue = Box<dyn Fn() -> BoxFuture<'static, Result<Lease>> + Send + Sync>;
+
+struct Issued {
+    whose: String,
+    /// The reason to give if this login may well not exist.
+    absent: Option<Fault>,
+    issue: Issue,
+    state: Mutex<State>,
+    /// Held while credentials are being issued.
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+/// The times are the wall clock's, which goes on while a machine is suspended.
+#[derive(Default)]
+struct State {
+    signer: Option<Signer>,
+    renew_at: Option<SystemTime>,
+    expires: Option<SystemTime>,
+    /// Until then a refusal renews nothing. Stores also refuse good credentials, for each key that they may not read.
+    believed_until: Option<SystemTime>,
+    has_been_issued: bool,
+}
+
+fn has_come(time: Option<SystemTime>) -> bool {
+    time.is_some_and(|time| time <= SystemTime::now())
+}
+
+impl Issued {
+    async fn signer(self: &Arc<Self>, refused: Option<&Signer>) -> Signer {
+        let (usable, is_due) = {
+            let state = self.state.lock();
+            let is_open_to_doubt = state.believed_until.is_none() || has_come(state.believed_until);
+            let is_spent = has_come(state.expires) || is_open_to_doubt && state.signer.as_ref() == refused;
+            (state.signer.clone().filter(|_| !is_spent), has_come(state.renew_at))
+        };
+        if (is_due || usable.is_none())
+            && let Ok(turn) = self.turn.clone().try_lock_owned()
+        {
+            // It is a task of its own, so that a request that times out does not make the next one start over.
+            let (issued, was_refused) = (self.clone(), refused.is_some());
+            tokio::spawn(async move {
+                issued.renew(was_refused).await;
+                drop(turn);
+            });
+        }
+        if let Some(signer) = usable {
+            return signer;
+        }
+        drop(self.turn.lock().await);
+        let lost = || Signer::Unsigned(Cause::Transient.fault(format!("cannot get {}", self.whose)));
+        self.state.lock().signer.clone().unwrap_or_else(lost)
+    }
+
+    async fn renew(&self, was_refused: bool) {
+        let silent = |_| Err(Cause::Timeout.fault(format!("there was no answer for {ISSUE_TIMEOUT:?}")));
+        let outcome = tokio::time::timeout(ISSUE_TIMEOUT, (self.issue)()).await.unwrap_or_else(silent);
+        let (mut state, now) = (self.state.lock(), SystemTime::now());
+        let believed_until = was_refused.then(|| now + RENEWAL_PAUSE);
+        let fault = match outcome {
+            Ok(Lease { secret, expires }) => {
+                let life = expires.map(|end| end.duration_since(now).unwrap_or_default());
+                let renew_at = life.map(|life| now + life.saturating_sub(RENEW_BEFORE).max(life / 2));
+                let signer = Some(Signer::Signed(Arc::new(secret), self.whose.clone()));
+                *state = State { signer, renew_at, expires, believed_until, has_been_issued: true };
+                return;
+            }
+            Err(fault) => fault,
+        };
+        if matches!(state.signer, Some(Signer::Signed(..))) && !has_come(state.expires) && !was_refused {
+            state.renew_at = Some(now + RENEWAL_PAUSE);
+            return;
+        }
+        let is_absent = !state.has_been_issued && fault.outlook != Outlook::Later;
+        let (reason, believed_until) = match self.absent.clone().filter(|_| is_absent) {
+            Some(absent) => {
+                let message = format!("{absent}, and the metadata service gave none: {fault}");
+                (Fault { message, ..absent }, believed_until)
+            }
+            // The user may put it right at any moment, as by signing in again.
+            None => (fault.during(format!("cannot get {}", self.whose)), None),
+        };
+        let (signer, renew_at) = (Some(Signer::Unsigned(reason)), Some(now + ABSENCE_LASTS));
+        *state = State { signer, renew_at, expires: None, believed_until, ..*state };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+    use super::*;
+
+    /// A login whose keys are numbered, and how often it has been asked. `life` says how long each lasts, if it is issued.
+    fn numbered(life: fn(u32) -> Option<Duration>) -> (Login, Arc<AtomicU32>) {
+        let count = Arc::new(AtomicU32::new(0));
+        let counter = count.clone();
+        let issue = move || {
+            let number = counter.fetch_add(1, SeqCst) + 1;
+            let secret = Secret::Aws(AwsCredential { key_id: number.to_string(), secret_key: "s".into(), token: None });
+            let lease = life(number).map(|life| Lease { secret, expires: Some(SystemTime::now() + life) });
+            std::future::ready(lease.ok_or_else(|| Cause::Transient.fault("it is down")))
+        };
+        (Logins::default().issued("of a test", (), issue).unwrap(), count)
+    }
+
+    #[tokio::test]
+    async fn many_requests_and_refusals_share_one_renewal() {
+        let (login, count) = numbered(|_| Some(Duration::from_hours(1)));
+        let first = futures_util::future::join_all((0..20).map(|_| login.signer(None))).await.remove(0);
+        assert_eq!(count.load(SeqCst), 1);
+        let second = login.signer(Some(&first)).await;
+        assert!(second != first && login.signer(Some(&second)).await == second);
+        assert_eq!(count.load(SeqCst), 2);
+    }
+
+    #[tokio::test]
+    async fn credentials_are_used_to_their_end_while_they_cannot_be_renewed() {
+        let (login, count) = numbered(|number| (number == 1).then_some(Duration::from_hours(1)));
+        let (first, Kind::Issued(issued)) = (login.signer(None).await, &login.0) else { panic!() };
+        issued.state.lock().renew_at = Some(SystemTime::UNIX_EPOCH);
+        assert!(login.signer(None).await == first);
+        drop(issued.turn.lock().await);
+        assert!(count.load(SeqCst) == 2 && login.signer(None).await == first);
+        issued.state.lock().expires = Some(SystemTime::UNIX_EPOCH);
+        assert!(matches!(login.signer(None).await, Signer::Unsigned(fault) if fault.may_be_retried()));
+    }
+}

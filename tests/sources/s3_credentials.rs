@@ -1,0 +1,295 @@
+//! Each way to sign in to AWS. Every test has loopback as its whole network, and mocks as the services that issue.
+
+use std::fs;
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use crate::s3_mock::{Mock, Reply, Request};
+use crate::s3_server::{ACCESS_KEY, S3Server, SECRET_KEY};
+use crate::support::*;
+
+const CAT: &str = "sidefs run --files s3://bucket/f -- cat f";
+const ROLE: &str = "arn:aws:iam::123456789012:role/reader";
+const LATER: &str = "2100-01-01T00:00:00Z";
+const ALLOWED: &str = "instance_credentials = true";
+
+/// A node, a store that takes only tokens that begin with `hidden`, and all the services that issue them.
+struct Cloud {
+    node: Node,
+    store: Mock,
+    metadata: Mock,
+    /// STS and the portal of single sign-on.
+    issuer: Mock,
+    /// How many more requests the issuer fails.
+    failures: Arc<AtomicU32>,
+}
+
+fn json_keys(id: &str, secret: &str, token: &str, end: &str) -> String {
+    format!(
+        r#"{{"Version": 1, "AccessKeyId": "{id}", "SecretAccessKey": "{secret}", "Expiration": "{end}",
+            "Token": "{token}", "SessionToken": "{token}"}}"#
+    )
+}
+
+fn metadata_service(keys: String) -> Mock {
+    Mock::start(move |request| match &*request.target {
+        "/latest/api/token" => Reply::ok("session").with("x-aws-ec2-metadata-token-ttl-seconds", "21600"),
+        "/latest/meta-data/iam/security-credentials/" => Reply::ok("role"),
+        _ => Reply::ok(&keys),
+    })
+}
+
+fn issue(request: &Request) -> Reply {
+    if request.target.starts_with("/federation/credentials") {
+        let keys =
+            r#""accessKeyId": "id", "secretAccessKey": "s", "sessionToken": "hidden-sso", "expiration": 4102444800000"#;
+        return match request.header("x-amz-sso_bearer_token") {
+            "hidden-good" => Reply::ok(&format!(r#"{{"roleCredentials": {{{keys}}}}}"#)),
+            _ => Reply::error(401, "UnauthorizedException", "<Message>hidden</Message>"),
+        };
+    }
+    if request.body.contains("forbidden") {
+        return Reply::error(403, "AccessDenied", "<Message>hidden</Message>");
+    }
+    let action = request.body.split(['=', '&']).nth(1).unwrap();
+    Reply::ok(&format!(
+        "<{action}Response><{action}Result><Credentials><AccessKeyId>assumed</AccessKeyId><Expiration>{LATER}</Expiration>\
+         <SecretAccessKey>s</SecretAccessKey><SessionToken>hidden-{action}</SessionToken></Credentials></{action}Result>\
+         </{action}Response>"
+    ))
+}
+
+/// Lets the sandbox ask for the machine's role, at `metadata`.
+fn sandbox_with(store: &str, metadata: &Mock) -> Sandbox {
+    let mut sandbox = Sandbox::new();
+    let variables = [
+        ("AWS_ENDPOINT_URL_S3", store),
+        ("AWS_EC2_METADATA_SERVICE_ENDPOINT", &metadata.endpoint),
+        ("AWS_EC2_METADATA_DISABLED", "false"),
+    ];
+    sandbox.environment.extend(variables.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    sandbox
+}
+
+impl Cloud {
+    fn start(config: &str) -> Option<Self> {
+        private_network().then_some(())?;
+        let store = Mock::start(|request| match request.header("x-amz-security-token") {
+            token if token.starts_with("hidden") || request.target.ends_with("/open") => Reply::object("data"),
+            _ => Reply::error(403, "AccessDenied", ""),
+        });
+        let failures = Arc::new(AtomicU32::new(0));
+        let left = failures.clone();
+        let issuer = Mock::start(move |request| match left.load(SeqCst) {
+            0 => issue(request),
+            _ => {
+                left.fetch_sub(1, SeqCst);
+                Reply::error(503, "Busy", "")
+            }
+        });
+        let metadata = metadata_service(json_keys("machine", "s", "hidden-machine", LATER));
+        let mut sandbox = sandbox_with(&store.endpoint, &metadata);
+        sandbox.environment.push(("AWS_ENDPOINT_URL".into(), issuer.endpoint.clone()));
+        Some(Self { node: Node::start_in(sandbox, config), store, metadata, issuer, failures })
+    }
+
+    fn with_profile(&self, settings: &str) -> Command {
+        let base = "[profile base]\n  aws_access_key_id = base-id\n  aws_secret_access_key = hidden\n";
+        self.node.write(".aws/config", format!("{base}[default]\ns3 =\n  addressing_style = path\n{settings}\n"));
+        self.node.sh(CAT)
+    }
+
+    /// The token with which the command read the object.
+    #[track_caller]
+    fn token_of(&self, command: &mut Command) -> String {
+        assert_eq!(command.ok(), "data");
+        self.assert_discreet("");
+        let mut tokens = self.store.seen().into_iter().map(|it| it.header("x-amz-security-token").to_owned());
+        tokens.rfind(|token| !token.is_empty()).unwrap()
+    }
+
+    #[track_caller]
+    fn assert_refused(&self, command: &mut Command, words: &[&str]) {
+        self.assert_discreet(&command.fails(words).stderr);
+    }
+
+    #[track_caller]
+    fn assert_discreet(&self, message: &str) {
+        let shown = self.node.sh("cat cache/v1/node.log; sidefs cache list --json; sidefs status --json").ok();
+        assert!(!message.contains("hidden") && !shown.contains("hidden"), "{message}\n{shown}");
+    }
+}
+
+#[test]
+fn a_role_is_assumed_from_a_profile_or_from_hadoops_properties() {
+    let Some(cloud) = Cloud::start("") else { return };
+    let mut run = cloud.with_profile(&format!("role_arn = {ROLE}\nsource_profile = base\nexternal_id = outer"));
+    assert_eq!(cloud.token_of(&mut run), "hidden-AssumeRole");
+    let [asked] = &cloud.issuer.seen()[..] else { panic!("{:?}", cloud.issuer.seen()) };
+    assert!(asked.header("authorization").contains("=base-id/") && asked.body.contains("ExternalId=outer"));
+
+    let mut run = cloud.with_profile("role_arn = arn:aws:iam::123456789012:role/forbidden\nsource_profile = base");
+    cloud.assert_refused(&mut run, &["role/forbidden` in the AWS profile `default`", "403, AccessDenied"]);
+    assert_eq!(cloud.node.sh("sidefs run --files s3://bucket/open -- cat open").ok(), "data");
+    let mut run = cloud.with_profile(&format!("role_arn = {ROLE}\nsource_profile = base\nmfa_serial = 1"));
+    cloud.assert_refused(&mut run, &["`mfa_serial`, which is not supported"]);
+
+    let options = format!(
+        "run -D fs.s3a.aws.credentials.provider=org.apache.hadoop.fs.s3a.auth.AssumedRoleCredentialProvider \
+         -D fs.s3a.assumed.role.arn={ROLE} -D fs.s3a.assumed.role.session.name=job \
+         -D fs.s3n.awsAccessKeyId=old-id -D fs.s3n.awsSecretAccessKey=s"
+    );
+    assert_eq!(cloud.token_of(&mut cloud.node.sh(&CAT.replace("run", &options))), "hidden-AssumeRole");
+    let asked = cloud.issuer.seen().pop().unwrap();
+    assert!(asked.header("authorization").contains("=old-id/") && asked.body.contains("RoleSessionName=job"));
+    assert!(cloud.metadata.seen().is_empty());
+}
+
+#[test]
+fn a_web_identity_is_exchanged_and_an_outage_is_no_refusal() {
+    let Some(cloud) = Cloud::start("") else { return };
+    let mut run = cloud.node.sh(CAT);
+    run.envs([("AWS_ROLE_ARN", ROLE), ("AWS_WEB_IDENTITY_TOKEN_FILE", "token")]);
+    cloud.assert_refused(&mut run, &[ROLE, "AWS_WEB_IDENTITY_TOKEN_FILE", "No such file"]);
+    cloud.node.write("token", "hidden-jwt");
+    cloud.failures.store(u32::MAX, SeqCst);
+    cloud.assert_refused(&mut run, &["it failed (HTTP 503"]);
+    cloud.failures.store(2, SeqCst);
+    assert_eq!(cloud.token_of(&mut run), "hidden-AssumeRoleWithWebIdentity");
+    assert!(cloud.issuer.seen().pop().unwrap().body.contains("WebIdentityToken=hidden-jwt"));
+}
+
+#[test]
+fn single_sign_on_uses_the_token_that_the_aws_cli_left() {
+    let Some(cloud) = Cloud::start("") else { return };
+    let mut run = cloud.with_profile(
+        "sso_session = work\nsso_account_id = 123456789012\nsso_role_name = Reader\n\
+         [sso-session work]\nsso_region = eu-west-1\nsso_start_url = http://127.0.0.1/start",
+    );
+    let sign_in = |token: &str| {
+        let name = &cloud.node.sh("printf work | sha1sum").ok()[..40];
+        cloud.node.write(
+            &format!(".aws/sso/cache/{name}.json"),
+            format!(r#"{{"accessToken": "{token}", "expiresAt": "{LATER}"}}"#),
+        );
+    };
+    cloud.assert_refused(&mut run, &["single sign-on role `Reader`", "aws sso login --profile default"]);
+    sign_in("hidden-revoked");
+    cloud.assert_refused(&mut run, &["HTTP 401", "aws sso login"]);
+    sign_in("hidden-good");
+    assert_eq!(cloud.token_of(&mut run), "hidden-sso");
+    assert_eq!(cloud.node.resources()[0]["visibility"], "private");
+}
+
+#[test]
+fn a_credential_process_runs_as_its_user_from_their_path() {
+    let Some(cloud) = Cloud::start("") else { return };
+    let alice = |script: &str| cloud.node.sh_as(User::ALICE, &format!("PATH=$PATH:$HOME/tools; {script}"));
+    let install = |script: &str| {
+        alice(
+            "mkdir -p tools .aws; printf '[default]\\ncredential_process = vend' > .aws/config
+            printf '#!/bin/sh\\n%s' \"$0\" > tools/vend; chmod +x tools/vend",
+        )
+        .arg(script)
+        .ok()
+    };
+    for broken in ["echo hidden; echo hidden >&2; exit 3", "echo '{\"Version\": hidden}'"] {
+        install(broken);
+        cloud.assert_refused(&mut alice(CAT), &["`credential_process` in the AWS profile `default`"]);
+    }
+    install(&format!("id -un >> $HOME/ran; echo '{}'", json_keys("id", "s", "hidden-process", LATER)));
+    assert_eq!(cloud.token_of(&mut alice(CAT)), "hidden-process");
+    assert_eq!(alice("cat ran").ok(), User::ALICE.0);
+}
+
+#[test]
+fn credentials_are_renewed_while_a_task_runs() {
+    if !private_network() {
+        return;
+    }
+    let oldest = Arc::new(AtomicU32::new(1));
+    let limit = oldest.clone();
+    let store = Mock::start(move |request| match request.header("x-amz-security-token").parse::<u32>() {
+        Ok(number) if number >= limit.load(SeqCst) => Reply::object("data"),
+        _ => Reply::error(400, "ExpiredToken", ""),
+    });
+    let node = Node::start_in(sandbox_with(&store.endpoint, &store), "");
+    node.write(".aws/config", "[default]\ncredential_process = cat $HOME/keys");
+    let vend = |number: u32, end: &str| node.write("keys", json_keys("id", "s", &number.to_string(), end));
+    vend(1, "2001-01-01T00:00:00Z");
+    let work = node.create("--fetch demand --visibility private --files s3://bucket/a,s3://bucket/b");
+    // These have reached their stated end, so they are renewed before the store has to say so.
+    vend(2, LATER);
+    let before = store.seen().len();
+    assert_eq!(fs::read(work.join("a")).unwrap(), b"data");
+    assert!(store.seen()[before..].iter().all(|request| request.header("x-amz-security-token") == "2"));
+    // These are revoked early.
+    vend(3, LATER);
+    oldest.store(3, SeqCst);
+    assert_eq!(fs::read(work.join("b")).unwrap(), b"data");
+}
+
+/// Each way to the role of the machine or of a container, as a command that reads an object with it.
+fn ways_to_a_role(cloud: &Cloud, test: impl Fn(&mut Command)) {
+    let container = [
+        ("AWS_CONTAINER_CREDENTIALS_FULL_URI", format!("{}/pod", cloud.metadata.endpoint)),
+        ("AWS_CONTAINER_AUTHORIZATION_TOKEN", "hidden-pod".to_owned()),
+    ];
+    test(&mut cloud.node.sh(CAT));
+    test(cloud.node.sh(CAT).envs(container.clone()));
+    let assumed = format!(
+        "run -D fs.s3a.aws.credentials.provider=AssumedRoleCredentialProvider -D fs.s3a.assumed.role.arn={ROLE}"
+    );
+    test(&mut cloud.node.sh(&CAT.replace("run", &assumed)));
+    for source in ["Ec2InstanceMetadata", "ec2instancemetadata", "EcsContainer"] {
+        test(cloud.with_profile(&format!("role_arn = {ROLE}\ncredential_source = {source}")).envs(container.clone()));
+    }
+}
+
+#[test]
+fn a_shared_node_lends_its_role_to_nobody_by_default() {
+    let Some(cloud) = Cloud::start("") else { return };
+    ways_to_a_role(&cloud, |run| cloud.assert_refused(run, &["`instance_credentials` is off"]));
+    assert!(cloud.metadata.seen().is_empty() && cloud.issuer.seen().is_empty());
+}
+
+#[test]
+fn a_shared_node_lends_its_role_where_its_administrator_says_so() {
+    let Some(cloud) = Cloud::start(ALLOWED) else { return };
+    cloud.assert_refused(cloud.node.sh(CAT).env("AWS_EC2_METADATA_DISABLED", "true"), &["AWS_EC2_METADATA_DISABLED"]);
+    assert!(cloud.metadata.seen().is_empty());
+    // The store is also the proxy here, and must never be asked for the role.
+    assert_eq!(cloud.token_of(cloud.node.sh(CAT).env("http_proxy", &cloud.store.endpoint)), "hidden-machine");
+    assert_eq!(cloud.metadata.seen().len(), 3);
+    ways_to_a_role(&cloud, |run| drop(cloud.token_of(run)));
+    assert!(cloud.metadata.seen().iter().any(|it| it.target == "/pod" && it.header("authorization") == "hidden-pod"));
+    assert!(cloud.node.resources().iter().all(|resource| resource["visibility"] == "private"));
+}
+
+#[test]
+fn a_personal_node_reads_and_writes_with_the_machines_role_unless_its_config_forbids_that() {
+    let Some(server) = private_network().then(S3Server::own).flatten() else { return };
+    server.public().put("open", "anyone's");
+    let metadata = metadata_service(json_keys(ACCESS_KEY, SECRET_KEY, "", LATER));
+    let run = |config: &str, script: &str| {
+        let sandbox = sandbox_with(&server.endpoint, &metadata);
+        sandbox.write("own.toml", format!("idle_exit = '1s'\n{config}"));
+        let outcome = sandbox.sh(script).envs([("SIDEFS_CONFIG", "own.toml"), ("SIDEFS_CACHE_DIR", "cache")]).run();
+        eventually("the node leaves", || sandbox.sh("flock -n cache/v1/lock true").run().code == 0);
+        outcome
+    };
+    let both =
+        "sidefs run --output s3://private/role -- sh -c 'echo 1 > f'; sidefs run --files s3://private/role/f -- cat f";
+    run("instance_credentials = false", both).says(&["`instance_credentials` is off"]);
+    assert!(metadata.seen().is_empty());
+    assert_eq!(run("", both).stdout, "1\n");
+    assert_eq!(server.private().get("role/f"), b"1\n");
+
+    let no_role = Mock::start(|_| Reply::error(404, "", ""));
+    let script = format!(
+        "export AWS_EC2_METADATA_SERVICE_ENDPOINT={}; sidefs run --files s3://public/open -- cat open; {both}",
+        no_role.endpoint
+    );
+    assert_eq!(run("", &script).says(&["no credentials were found", "gave none", "404"]).stdout, "anyone's");
+}
