@@ -236,7 +236,7 @@ impl Cache {
 }
 
 fn is_plain(url: &Url) -> bool {
-    url.query().is_none() && url.username().is_empty() && url.password().is_none()
+    url.query().is_none() && !crate::resource::has_login(url)
 }
 
 /// Fails unless the source is what the declaration's pin says.
@@ -263,9 +263,10 @@ fn not_public(reason: &str) -> Fault {
         .hint("Leave the visibility unstated to keep it private")
 }
 
-/// Hadoop records the size of a directory's own inode, and makes up a time for one on S3.
+/// Hadoop records the size of a directory's own inode, and makes up a time for one in an object store.
 pub fn directory_pin(declaration: &Declaration) -> Pin {
     let Declaration { pin, from_hadoop, uri, .. } = declaration;
-    let mtime_ms = pin.mtime_ms.filter(|_| !(*from_hadoop && uri.url.scheme().starts_with("s3")));
+    let is_prefix = matches!(uri.url.scheme(), "s3" | "s3a" | "s3n" | "gs" | "abfs" | "abfss");
+    let mtime_ms = pin.mtime_ms.filter(|_| !(*from_hadoop && is_prefix));
     Pin { size: pin.size.filter(|_| !from_hadoop), mtime_ms, ..pin.clone() }
 }

@@ -320,7 +320,7 @@ pub struct Owner {
 #[derive(Args)]
 #[command(next_help_heading = "What the task leaves")]
 pub struct Leftovers {
-    /// Move it into this directory, or upload it to this s3, hdfs or webhdfs URI [default for `run`: ./sidefs-<container>]
+    /// Move it into this directory, or upload it to this URI of a store [default for `run`: ./sidefs-<container>]
     #[arg(long, value_name = "DIR|URI", conflicts_with = "discard")]
     pub output: Option<PathBuf>,
     /// Delete it

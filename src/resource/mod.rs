@@ -10,5 +10,5 @@ mod version;
 
 pub use declaration::{Declaration, FetchMode, INDEX_SUFFIX, Kind, Limits, Namespace, Visibility};
 pub use digest::{DIRECTORY_DIGEST_PREFIX, is_digest};
-pub use uri::{Uri, child_url, decode_path, encode_name, is_under, redacted, sibling_url, source_name};
+pub use uri::{Uri, child_url, decode_path, encode_name, has_login, is_under, redacted, sibling_url, source_name};
 pub use version::{Pin, Version, check_digest};

@@ -100,12 +100,21 @@ fn without_dot_dot(path: &Path) -> std::io::Result<PathBuf> {
     Ok(resolved)
 }
 
+/// Whether the URL holds a user name or a password. Azure's URLs have their container in the place of a user.
+pub fn has_login(url: &Url) -> bool {
+    url.password().is_some() || !url.username().is_empty() && container(url).is_none()
+}
+
+fn container(url: &Url) -> Option<&str> {
+    Some(url.username()).filter(|name| matches!(url.scheme(), "abfs" | "abfss") && !name.is_empty())
+}
+
 /// The URL without its user info and query, either of which may be a credential.
 pub fn redacted(url: &Url) -> String {
     let mut shown = url.clone();
     if url.password().is_some() {
         let _ = shown.set_password(Some("***"));
-    } else if !url.username().is_empty() {
+    } else if has_login(url) {
         let _ = shown.set_username("***");
     }
     if url.query().is_some() {
@@ -132,12 +141,17 @@ pub fn is_under(url: &Url, prefix: &Url) -> bool {
             .map(<[u8]>::to_vec)
             .collect()
     };
-    let scheme = |url: &Url| if url.scheme().starts_with("s3") { "s3".to_owned() } else { url.scheme().to_owned() };
+    let scheme = |url: &Url| match url.scheme() {
+        "s3a" | "s3n" => "s3".to_owned(),
+        "abfss" => "abfs".to_owned(),
+        scheme => scheme.to_owned(),
+    };
     let place = |url: &Url| (url.host_str().map(str::to_ascii_lowercase), url.port_or_known_default());
     let path = segments(url);
     // A server may decode `%2F` and then climb out with the `..` before it.
     scheme(url) == scheme(prefix)
         && (prefix.host_str().is_none_or(str::is_empty) || place(url) == place(prefix))
+        && (container(prefix).is_none() || container(url) == container(prefix))
         && path.starts_with(&segments(prefix))
         && !path.iter().any(|part| part.starts_with(b"..") && matches!(part.get(2), None | Some(b';')))
 }

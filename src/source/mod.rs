@@ -3,6 +3,8 @@
 //! A source makes one try and reports a [`Fault`] that says whether another is worth it. Its callers own all timeouts
 //! and retries, so that those never multiply.
 
+mod azure;
+mod gcs;
 mod hadoop;
 mod hdfs;
 mod http;
@@ -194,12 +196,12 @@ fn not_a_directory(path: &str) -> Fault {
 fn read_only(purpose: Purpose) -> Fault {
     let verb = if purpose == Purpose::Staging { "staged on" } else { "written to" };
     Fault::other(format!("files cannot be {verb} an `http:` or `https:` source"))
-        .hint("Use a local path, or one of `file`, `hdfs`, `(s)webhdfs` and `s3`")
+        .hint("Use a local path, or one of `file`, `hdfs`, `(s)webhdfs`, `s3`, `gs`, `abfs(s)` and `az`")
 }
 
 /// Whether this user's settings name a program that issues credentials, which a worker must find on their `PATH`.
 pub fn names_credential_programs() -> bool {
-    s3::names_a_program()
+    s3::names_a_program() || azure::names_a_program()
 }
 
 /// Opens sources, sharing connections and what was learned about each server.
@@ -244,10 +246,13 @@ impl Sources {
                 Ok(web.entry(url.clone()).or_insert_with(new).clone())
             }
             "s3" | "s3a" | "s3n" => self.buckets.open(&s3::VENDOR, url),
+            "gs" => self.buckets.open(&gcs::VENDOR, url),
+            "abfs" | "abfss" | "az" => self.buckets.open(&azure::VENDOR, url),
             "hdfs" => self.clusters.open(url, &self.settings),
             "webhdfs" | "swebhdfs" => self.web_clusters.open(url, &self.settings, &self.clients),
-            scheme => Err(Fault::other(format!("the scheme `{scheme}` is not supported"))
-                .hint("Use a local path, or one of `file`, `http(s)`, `hdfs`, `(s)webhdfs`, `s3`, `s3a` and `s3n`")),
+            scheme => Err(Fault::other(format!("the scheme `{scheme}` is not supported")).hint(
+                "Use a local path, or one of `file`, `http(s)`, `hdfs`, `(s)webhdfs`, `s3`, `gs`, `abfs(s)` and `az`",
+            )),
         }
     }
 }

@@ -30,7 +30,14 @@ const VARIABLES: [&str; 19] = [
     "no_proxy",
     "NO_PROXY",
 ];
-pub(super) const PATH_VARIABLES: [&str; 10] = [
+/// How the names of the clouds' variables begin.
+const CLOUD_PREFIXES: [&str; 8] =
+    ["AWS_", "AZURE_", "IDENTITY_", "GOOGLE_", "CLOUDSDK_", "GCE_METADATA_", "NO_GCE_CHECK", "STORAGE_EMULATOR_HOST"];
+pub(super) const PATH_VARIABLES: [&str; 14] = [
+    "AZURE_CONFIG_DIR",
+    "AZURE_FEDERATED_TOKEN_FILE",
+    "CLOUDSDK_CONFIG",
+    "GOOGLE_APPLICATION_CREDENTIALS",
     "AWS_CA_BUNDLE",
     "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
     "NETRC",
@@ -121,7 +128,7 @@ impl From<Identity> for Access {
 }
 
 fn is_passed_on(name: &str) -> bool {
-    let has_known_prefix = name.starts_with("AWS_") || name.starts_with(FORWARDED_PREFIX);
+    let has_known_prefix = CLOUD_PREFIXES.iter().any(|it| name.starts_with(it)) || name.starts_with(FORWARDED_PREFIX);
     VARIABLES.contains(&name) || has_known_prefix && !name.contains(['=', '\0'])
 }
 

@@ -17,11 +17,13 @@ const TICKET_VARIABLE: &str = "KRB5CCNAME";
 /// These may hold paths too: several of them, or one after a type such as `FILE:`.
 const OTHER_VARIABLES: [&str; 4] = ["HOME", TICKET_VARIABLE, "KRB5_CONFIG", "SSL_CERT_DIR"];
 /// What is read under the directories among those paths. A job may have mounted just one of these.
-const FILES_BENEATH: [&str; 8] = [
+const FILES_BENEATH: [&str; 10] = [
     "/.netrc",
     "/.aws/config",
     "/.aws/credentials",
     "/.aws/sso/cache",
+    "/.azure",
+    "/.config/gcloud",
     "/core-site.xml",
     "/hdfs-site.xml",
     "/etc/hadoop/core-site.xml",

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
+use crate::emulators::Emulator;
 use crate::hadoop_cluster::Hadoop;
 use crate::s3_server::S3Server;
 use crate::support::*;
@@ -64,6 +65,24 @@ fn s3(test: &str) -> Option<Store> {
     Some(Store { node: Node::start_in(sandbox, ""), base, write: Box::new(write), has_directories: true })
 }
 
+fn emulated(server: &'static Emulator, test: &str) -> Store {
+    let prefix = format!("conformance/{test}");
+    let base = server.url("public", &prefix);
+    let write = move |name: &str, content: Option<&[u8]>| match content {
+        Some(content) => drop(server.put("public", &format!("{prefix}/{name}"), content)),
+        None => server.delete("public", &format!("{prefix}/{name}")),
+    };
+    Store { node: server.node(""), base, write: Box::new(write), has_directories: true }
+}
+
+fn gs(test: &str) -> Option<Store> {
+    Some(emulated(Emulator::google()?, test))
+}
+
+fn abfss(test: &str) -> Option<Store> {
+    Some(emulated(Emulator::azure()?, test))
+}
+
 fn hadoop(scheme: &'static str, test: &str) -> Option<Store> {
     let (cluster, prefix) = (Hadoop::shared()?.via(scheme), format!("conformance/{scheme}/{test}"));
     let base = cluster.url(&prefix);
@@ -94,7 +113,7 @@ macro_rules! conformance {
     };
 }
 
-conformance!(file, http, s3, hdfs, webhdfs => [
+conformance!(file, http, s3, gs, abfss, hdfs, webhdfs => [
     lazy_ranges, one_version, one_copy_and_visibility, archives, manifests, directories, staging
 ]);
 
@@ -211,7 +230,7 @@ fn staging(store: &Store) {
     let run = "sidefs run --manifest m.json -- sh -c 'cmp job.jar $HOME/original.jar && cat conf/sub/*; echo $CLASSPATH | grep -c job.jar'";
     assert_eq!(node.sh(run).ok(), "setting1");
     assert!(node.resources().iter().all(|resource| resource["visibility"] == "private"));
-    if !staging.starts_with("s3") {
+    if !["s3", "gs", "abfss"].iter().any(|scheme| staging.starts_with(scheme)) {
         node.sh(&format!("sidefs run --visibility public --files {staging}/{digest}/job.jar -- true"))
             .exits(125)
             .says(&["cannot be public"]);

@@ -1,7 +1,10 @@
 //! Each kind of source, read through the real binary from a real server.
 #![allow(clippy::unwrap_used)]
 
+mod cloud_credentials;
+mod cloud_tests;
 mod conformance;
+mod emulators;
 mod hadoop_cluster;
 mod hadoop_federation;
 mod hadoop_secure_tests;

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use reqwest::Method;
 use rustix::process::Signal;
 
+use crate::emulators::Emulator;
 use crate::hadoop_cluster::Hadoop;
 use crate::s3_mock::{Mock, Reply};
 use crate::s3_server::S3Server;
@@ -25,6 +26,11 @@ fn on_each(name: &str, test: impl Fn(&Node, &str)) {
     if let Some(server) = S3Server::get() {
         println!("over s3");
         test(&s3_node(server, &server.endpoint), &server.private().url(&format!("output/{name}")));
+    }
+    for server in Emulator::google().into_iter().chain(Emulator::azure()) {
+        let url = server.url("private", &format!("output/{name}"));
+        println!("at {url}");
+        test(&server.node(""), &url);
     }
     let Some(hadoop) = Hadoop::shared() else { return };
     for scheme in ["hdfs", "webhdfs"] {
@@ -165,6 +171,8 @@ fn a_signal_stops_an_upload_and_leaves_no_part_of_it() {
         if let Some(server) = url.starts_with("s3").then(S3Server::get).flatten() {
             let unfinished = server.request(Method::GET, "private?prefix=output%2Fsignal%2Fbig&uploads=", b"");
             assert!(!String::from_utf8_lossy(&unfinished).contains("<Upload>"));
+        } else if !url.contains("hdfs") {
+            node.sh(&format!("sidefs run --files {url} -- true")).fails(&["does not exist"]);
         } else {
             assert_eq!(inside(node, url, "ls -A"), "");
         }

@@ -70,7 +70,11 @@ impl Request {
 
 impl Reply {
     pub fn ok(body: &str) -> Self {
-        Self { status: 200, headers: Vec::new(), body: body.to_owned() }
+        Self::with_status(200, body)
+    }
+
+    pub fn with_status(status: u16, body: &str) -> Self {
+        Self { status, headers: Vec::new(), body: body.to_owned() }
     }
 
     /// The whole of a small object.
@@ -80,7 +84,7 @@ impl Reply {
 
     /// `more` is further XML inside the error.
     pub fn error(status: u16, code: &str, more: &str) -> Self {
-        Self { status, ..Self::ok(&format!("<?xml version=\"1.0\"?>\n<Error><Code>{code}</Code>{more}</Error>")) }
+        Self::with_status(status, &format!("<?xml version=\"1.0\"?>\n<Error><Code>{code}</Code>{more}</Error>"))
     }
 
     pub fn with_status(self, status: u16) -> Self {

@@ -1,7 +1,7 @@
 //! A real S3 server on loopback, which the tests of one process share. It needs nothing else of the test harness.
 
 use std::io::Write;
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::OnceLock;
@@ -17,16 +17,16 @@ pub const ACCESS_KEY: &str = "sidefs-test";
 pub const SECRET_KEY: &str = "sidefs-test-secret";
 /// The one key that the server has for SSE-KMS.
 pub const KMS_KEY: &str = "sidefs-test-key";
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
+pub const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
 
 /// Its input closes when the test process ends, however that happens.
 const GUARD: &str = r#"
     trap '' INT HUP TERM PIPE
-    "$1" server --quiet --address "$2" --certs-dir "$3/certs" "$3/data" >"$3/log" 2>&1 &
+    "$@" >log 2>&1 &
     read -r _
     kill -KILL $!
     wait
-    rm -rf "$3"
+    rm -rf "$0"
 "#;
 
 const PUBLIC_POLICY: &str = r#"{"Version": "2012-10-17", "Statement": [
@@ -49,8 +49,35 @@ pub struct Bucket {
     pub name: &'static str,
 }
 
+/// A server's program. Nothing if it is not installed, which is a failure under `SIDEFS_TEST_ALL=1`.
+pub fn installed(name: &str, installer: &str) -> Option<PathBuf> {
+    let program = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/test-servers").join(name);
+    if program.exists() {
+        return Some(program);
+    }
+    let reason = format!("`{name}` is not installed: run `{installer}`");
+    assert!(std::env::var_os("SIDEFS_TEST_ALL").is_none_or(|all| all != "1"), "{reason}");
+    // The test runner would swallow `eprintln!`.
+    let line = format!("SKIPPED {}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
+    std::io::stderr().write_all(line.as_bytes()).expect("stderr is open");
+    None
+}
+
+pub fn free_address() -> SocketAddr {
+    TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr()).expect("a free port")
+}
+
+/// A command that runs a server until this process ends, and the new directory in which it runs and writes its `log`.
+pub fn guarded(program: &Path) -> (Command, PathBuf) {
+    let directory = tempfile::Builder::new().prefix("sidefs-store-").tempdir().expect("a temporary directory").keep();
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", GUARD]).args([&directory, program]).current_dir(&directory);
+    command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", &directory);
+    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+    (command, directory)
+}
+
 impl S3Server {
-    /// Nothing if the server is not installed, which is a failure under `SIDEFS_TEST_ALL=1`.
     pub fn get() -> Option<&'static Self> {
         static SERVER: OnceLock<S3Server> = OnceLock::new();
         Self::program().map(|program| SERVER.get_or_init(|| Self::start(&program)))
@@ -62,32 +89,17 @@ impl S3Server {
     }
 
     fn program() -> Option<PathBuf> {
-        let program = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/test-servers/s3/bin/minio");
-        if program.exists() {
-            return Some(program);
-        }
-        let reason = "the S3 server is not installed: run `scripts/install-s3`";
-        assert!(std::env::var_os("SIDEFS_TEST_ALL").is_none_or(|all| all != "1"), "{reason}");
-        // The test runner would swallow `eprintln!`.
-        let line = format!("SKIPPED {}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
-        std::io::stderr().write_all(line.as_bytes()).expect("stderr is open");
-        None
+        installed("s3/bin/minio", "scripts/install-s3")
     }
 
     fn start(program: &Path) -> Self {
-        let directory = tempfile::Builder::new().prefix("sidefs-s3-").tempdir().expect("a temporary directory").keep();
-        let address = TcpListener::bind("127.0.0.1:0").and_then(|it| it.local_addr()).expect("a free port").to_string();
-        let guard = Command::new("/bin/sh")
-            .args(["-c", GUARD, "sh"])
-            .args([program, Path::new(&address), &directory])
-            .env_clear()
-            .envs([("PATH", "/usr/bin:/bin"), ("MINIO_ROOT_USER", ACCESS_KEY), ("MINIO_ROOT_PASSWORD", SECRET_KEY)])
+        let (address, (mut command, directory)) = (free_address().to_string(), guarded(program));
+        let guard = command
+            .args(["server", "--quiet", "--address", &address, "--certs-dir", "certs"])
+            .arg(directory.join("data"))
+            .envs([("MINIO_ROOT_USER", ACCESS_KEY), ("MINIO_ROOT_PASSWORD", SECRET_KEY)])
             .envs(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"].map(|name| (name, "off")))
             .env("MINIO_KMS_SECRET_KEY", format!("{KMS_KEY}:{}=", "A".repeat(43)))
-            .env("HOME", &directory)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
             .spawn()
             .expect("the shell starts");
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();

@@ -96,6 +96,14 @@ impl Connection {
         self.has_signed.load(Ordering::Relaxed)
     }
 
+    pub fn replaces(&self) -> bool {
+        self.replaces
+    }
+
+    pub fn bucket_name(&self) -> &str {
+        &self.bucket.name
+    }
+
     pub fn service(&self) -> &dyn Service {
         &*self.service
     }

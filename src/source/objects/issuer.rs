@@ -1,4 +1,4 @@
-//! Carries a library's requests to the services that issue credentials.
+//! Carries requests to the services that issue credentials.
 //!
 //! A library's own errors quote the service's answer, which may hold a token. So every failure is turned into a
 //! fault here, with no more of the answer than its status and code.
@@ -39,13 +39,14 @@ impl Issuer {
         Self { clients, policy, ca_bundle: ca_bundle.map(Path::to_owned), is_metadata: false }
     }
 
-    /// For the service that gives out the machine's or the container's role. This is the only way to it, and fails with
-    /// the reason if the node does not allow that.
-    pub fn of_metadata(context: &Context) -> Result<Self> {
-        if !context.settings.policy.instance_credentials {
-            return Err(Cause::Refused.fault("the node's `instance_credentials` is off"));
+    /// For the service that gives out the machine's or the container's role. This is the only way to it. It fails with
+    /// the reason if the node does not allow that, or if the user has switched it off with the variable `disabled_by`.
+    pub fn of_metadata(context: &Context, disabled_by: Option<&str>) -> Result<Self> {
+        match (context.settings.policy.instance_credentials, disabled_by) {
+            (false, _) => Err(Cause::Refused.fault("the node's `instance_credentials` is off")),
+            (true, Some(name)) => Err(Cause::Refused.fault(format!("`{name}` keeps the metadata service out"))),
+            (true, None) => Ok(Self { is_metadata: true, ..Self::new(context, None) }),
         }
-        Ok(Self { is_metadata: true, ..Self::new(context, None) })
     }
 
     pub async fn exchange(&self, request: http::Request<Bytes>) -> Result<http::Response<Bytes>> {

@@ -71,8 +71,7 @@ pub async fn children(connection: &Connection, prefix: &str) -> Result<Children>
 
 /// Whether any key starts with `prefix`.
 pub async fn has_keys(connection: &Connection, prefix: &str) -> Result<bool> {
-    let query = Query { prefix, is_shallow: false, is_sample: true, token: None };
-    Ok(!page(connection, query).await?.keys.is_empty())
+    Ok(!keys(connection, Query { prefix, is_shallow: false, is_sample: true, token: None }).await?.is_empty())
 }
 
 /// The keys lose their prefix.
@@ -88,21 +87,26 @@ async fn page(connection: &Connection, query: Query<'_>) -> Result<Page> {
     Ok(page)
 }
 
-async fn list(connection: &Connection, prefix: &str, is_shallow: bool) -> Result<Vec<Key>> {
+/// Any page may be empty, and yet be followed by another.
+async fn keys(connection: &Connection, query: Query<'_>) -> Result<Vec<Key>> {
     let (mut keys, mut token) = (Vec::new(), None);
     loop {
-        let page = page(connection, Query { prefix, is_shallow, is_sample: false, token: token.as_deref() }).await?;
+        let page = page(connection, Query { token: token.as_deref(), ..query }).await?;
         keys.extend(page.keys);
         if keys.len() > MAX_LISTED {
             return Err(too_many());
         }
-        if page.token.is_none() {
-            break;
+        if page.token.is_none() || query.is_sample && !keys.is_empty() {
+            return Ok(keys);
         }
         if std::mem::replace(&mut token, page.token) == token {
             return Err(Fault::other("the store's listing repeats a page"));
         }
     }
+}
+
+async fn list(connection: &Connection, prefix: &str, is_shallow: bool) -> Result<Vec<Key>> {
+    let keys = keys(connection, Query { prefix, is_shallow, is_sample: false, token: None }).await?;
     if keys.is_empty() && !prefix.is_empty() {
         return Err(Cause::Missing.fault("the source does not exist"));
     }

@@ -9,11 +9,13 @@ use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use http::{HeaderValue, header};
 use object_store::aws::{AwsAuthorizer, AwsCredential};
+use object_store::azure::{AzureAuthorizer, AzureCredential};
 use object_store::client::HttpRequest;
 use parking_lot::Mutex;
 
-use super::library_fault;
+use super::{Issuer, library_fault};
 use crate::error::{Cause, Fault, Outlook, Result};
 use crate::text;
 
@@ -31,6 +33,8 @@ const MAX_REMEMBERED_LOGINS: usize = 256;
 #[derive(PartialEq)]
 pub enum Secret {
     Aws(AwsCredential),
+    Azure(AzureCredential),
+    Bearer(String),
 }
 
 impl Secret {
@@ -39,6 +43,13 @@ impl Secret {
         match self {
             Self::Aws(keys) => {
                 AwsAuthorizer::new(keys, "s3", scope).try_authorize(request, None).map_err(library_fault)
+            }
+            Self::Azure(key) => AzureAuthorizer::new(key, scope).try_authorize(request).map_err(library_fault),
+            Self::Bearer(token) => {
+                let invalid = |_| Cause::Refused.fault("the access token has a control character");
+                let value = HeaderValue::try_from(format!("Bearer {token}")).map_err(invalid)?;
+                request.headers_mut().insert(header::AUTHORIZATION, value);
+                Ok(())
             }
         }
     }
@@ -108,15 +119,21 @@ impl Logins {
         self.find(origin, recipe, None, Box::new(move || issue().boxed()))
     }
 
-    /// As [`Self::issued`], for the machine's own role. Most machines have none, and then `absent` is the reason.
+    /// As [`Self::issued`], for the machine's own role, which is the last resort. `metadata` is what
+    /// [`Issuer::of_metadata`] gave, and `hint` says how else to sign in.
     pub fn of_machine<F: Future<Output = Result<Lease>> + Send + 'static>(
         &self,
         origin: &str,
         recipe: impl serde::Serialize,
-        absent: Fault,
-        issue: impl Fn() -> F + Send + Sync + 'static,
+        hint: &str,
+        metadata: Result<Issuer>,
+        issue: impl Fn(Issuer) -> F + Send + Sync + 'static,
     ) -> Result<Login> {
-        self.find(origin, recipe, Some(absent), Box::new(move || issue().boxed()))
+        let absent = Cause::Refused.fault("no credentials were found").hint(hint);
+        match metadata {
+            Ok(issuer) => self.find(origin, recipe, Some(absent), Box::new(move || issue(issuer.clone()).boxed())),
+            Err(reason) => Ok(Login::unsigned(Fault { message: format!("{absent}, and {reason}"), ..absent })),
+        }
     }
 
     fn find(&self, origin: &str, recipe: impl serde::Serialize, absent: Option<Fault>, issue: Issue) -> Result<Login> {

@@ -11,8 +11,9 @@ mod login;
 mod probe;
 mod rejection;
 mod service;
+mod token;
 pub mod upload;
-mod version;
+pub mod version;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -30,7 +31,10 @@ pub use self::connection::{Connection, Request};
 pub use self::issuer::Issuer;
 pub use self::login::{Lease, Login, Logins, Secret};
 pub use self::rejection::{is_region, library_fault};
-pub use self::service::{Context, Service, Store, Vendor, leads_to_other_mounts, parse_endpoint, variable};
+pub use self::service::{
+    Context, Service, Store, Vendor, leads_to_other_mounts, parse_endpoint, refuse_ciphertext, variable,
+};
+pub use self::token::read_token;
 use super::http::Clients;
 use super::{Body, Children, Probe, Purpose, Settings, Source};
 use crate::error::{Cause, Fault, Result, printable};

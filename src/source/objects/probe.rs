@@ -9,7 +9,7 @@
 //! is checked object by object, and a large one is public only if they say so.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::{Attribute, GetOptions, GetResult};
+use object_store::{GetOptions, GetResult};
 
 use super::connection::Connection;
 use super::{listing, version};
@@ -71,8 +71,7 @@ async fn object(
     let (own, unsigned) = tokio::join!(connection.get(key, options.clone()), prove_if(signs));
     let own = own?;
     let unsigned = if signs { unsigned } else { prove_if(connection.has_signed()).await };
-    let content_type = own.attributes.get(&Attribute::ContentType);
-    if own.meta.size == 0 && content_type.is_some_and(|name| name.starts_with("application/x-directory")) {
+    if own.meta.size == 0 && connection.service().marks_directory(&own.attributes) {
         return Ok(None);
     }
     let version = version::of_object(&location, &own.meta);

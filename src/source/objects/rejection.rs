@@ -27,7 +27,7 @@ impl Rejection {
     pub async fn read(response: Response) -> Self {
         let (status, load) = (response.status(), Load::of(&response));
         let header = |name: &str| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
-        let (region, code) = (header("x-amz-bucket-region"), header("x-amzn-errortype"));
+        let (region, code) = (header("x-amz-bucket-region"), header("x-amzn-errortype").or(header("x-ms-error-code")));
         let (mut chunks, mut body) = (response.bytes_stream(), Vec::new());
         while body.len() < MAX_BODY_BYTES
             && let Some(Ok(chunk)) = chunks.next().await
@@ -40,7 +40,9 @@ impl Rejection {
             Some(document.as_ref()?.descendants().find(|node| node.has_tag_name(tag))?.text()?.trim().to_owned())
         };
         let code = code.and_then(|code| Some(code.split(':').next()?.to_owned())).or_else(|| field("Code"));
-        let code = code.filter(|code| code.len() < 64 && code.chars().all(|it| it.is_ascii_alphanumeric()));
+        let code = code.or_else(|| code_in_json(&body));
+        let code =
+            code.filter(|code| code.len() < 64 && code.chars().all(|it| it.is_ascii_alphanumeric() || it == '_'));
         let load = match load {
             Load::Unknown if code.as_deref() == Some("SlowDown") => Load::Overloaded(Duration::ZERO),
             load => load,
@@ -53,6 +55,8 @@ impl Rejection {
         let code = self.code.as_deref().unwrap_or_default();
         matches!(self.status.as_u16(), 401 | 403) && !matches!(code, "RequestTimeTooSkewed" | "InvalidObjectState")
             || matches!(code, "InvalidToken" | "InvalidTokenId")
+            // Azure hides a private container from those who do not sign.
+            || matches!(code, "PublicAccessNotPermitted" | "ResourceNotFound")
             || EXPIRED.contains(&code)
     }
 
@@ -88,11 +92,14 @@ impl Rejection {
                 fault(Cause::Refused, &format!("the store refused access with {whose}"))
             }
             (_, "RequestTimeTooSkewed", _) => fault(Cause::Refused, "this machine's clock is too far from the store's"),
-            (_, "InvalidObjectState", _) => fault(Cause::Other, "the object is archived, and must be restored first"),
+            (_, "InvalidObjectState" | "BlobArchived", _) => {
+                fault(Cause::Other, "the object is archived, and must be restored first")
+            }
             (_, "NoSuchVersion", _) => fault(Cause::Missing, "the version does not exist"),
             (_, "NoSuchBucket", _) => fault(Cause::Missing, "the bucket does not exist"),
-            // The only condition that is ever sent is that a key is free.
-            (412, ..) => already_exists(),
+            (_, "ContainerNotFound", _) => fault(Cause::Missing, "the container does not exist"),
+            // Only a write has a condition.
+            (412, ..) | (_, "BlobAlreadyExists", _) => already_exists(),
             (
                 _,
                 "RequestTimeout" | "OperationAborted" | "ConditionalRequestConflict" | "NoSuchUpload" | "SlowDown",
@@ -108,6 +115,12 @@ impl Rejection {
     }
 }
 
+/// The code of an OAuth error, or of one from Google's JSON API.
+fn code_in_json(body: &str) -> Option<String> {
+    let answer: serde_json::Value = serde_json::from_str(body).ok()?;
+    answer["error"].as_str().or(answer["error"]["errors"][0]["reason"].as_str()).map(str::to_owned)
+}
+
 /// A region becomes part of a host name, so nothing else may pass for one.
 pub fn is_region(name: &str) -> bool {
     (1..64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
@@ -117,6 +130,10 @@ pub fn is_region(name: &str) -> bool {
 pub fn library_fault(error: object_store::Error) -> Fault {
     let causes = || std::iter::successors(Some(&error as &(dyn Error + 'static)), |error| (*error).source());
     causes().find_map(|cause| cause.downcast_ref::<Fault>().cloned()).unwrap_or_else(|| {
+        // The library takes a directory in one of Azure's hierarchical namespaces for a missing file.
+        if matches!(error, object_store::Error::NotFound { .. }) {
+            return Cause::Missing.fault("the source does not exist");
+        }
         let detail = causes().last().map(ToString::to_string).unwrap_or_default();
         // The end of a multipart upload can fail inside a 200.
         if detail.contains("SlowDown") {

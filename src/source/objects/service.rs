@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use object_store::client::HttpRequest;
 use object_store::multipart::MultipartStore;
 use object_store::path::Path;
-use object_store::{Attributes, ObjectStore};
+use object_store::{Attribute, Attributes, ObjectStore};
 use url::Url;
 
 use super::listing::{self, Page, Query};
@@ -74,7 +74,14 @@ pub trait Service: Send + Sync {
     }
 
     /// Fails if an object's metadata shows that it holds ciphertext, whatever this user's settings say.
-    fn check_plain(&self, attributes: &Attributes) -> Result<()>;
+    fn check_plain(&self, _: &Attributes) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether an empty object with these attributes stands for a directory.
+    fn marks_directory(&self, attributes: &Attributes) -> bool {
+        attributes.get(&Attribute::ContentType).is_some_and(|name| name.starts_with("application/x-directory"))
+    }
 
     /// Makes the object appear once it is whole.
     async fn send_file(&self, connection: &Connection, path: &Path, original: Original) -> Result<()> {
@@ -83,6 +90,15 @@ pub trait Service: Send + Sync {
 
     /// Fails unless an object could be written at `path`. None appears, and it takes no right to delete.
     async fn try_writing(&self, connection: &Connection, path: &Path) -> Result<()>;
+}
+
+/// Fails if an object has any of the metadata in which a vendor's encryption clients keep its wrapped key.
+pub fn refuse_ciphertext(attributes: &Attributes, names: &[&'static str]) -> Result<()> {
+    if names.iter().any(|name| attributes.get(&Attribute::Metadata((*name).into())).is_some()) {
+        return Err(Fault::other("the object has client-side encryption, which is not supported")
+            .hint("Copy it with a client that has the key, to an object with server-side encryption"));
+    }
+    Ok(())
 }
 
 /// An empty variable counts as unset.

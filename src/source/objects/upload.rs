@@ -18,15 +18,19 @@ use crate::source::original::Original;
 use crate::source::{Purpose, already_exists, not_a_directory};
 use crate::text;
 
-const PART_BYTES: u64 = 8 << 20;
+pub const PART_BYTES: u64 = 8 << 20;
 /// S3's limit for one upload.
 const MAX_PARTS: u64 = 10_000;
 const PARALLEL_PARTS: usize = 16;
 
-/// Each part is in memory while it is sent, so all of a process's uploads share these turns.
-static TURNS: Semaphore = Semaphore::const_new(PARALLEL_PARTS);
 /// Many files share their parents, so each is asked about once.
 static CHECKED_PARENTS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
+/// Each part is in memory while it is sent, so all of a process's uploads take turns.
+pub async fn turn() -> impl Send {
+    static TURNS: Semaphore = Semaphore::const_new(PARALLEL_PARTS);
+    TURNS.acquire().await
+}
 
 pub async fn upload(connection: &Connection, key: &str, local: &std::path::Path, purpose: Purpose) -> Result<()> {
     let path = object_path(key)?;
@@ -57,10 +61,12 @@ async fn is_directory(connection: &Connection, key: &str) -> bool {
 /// Fails if a directory above `key` is an object. Some tools mark a directory with an empty one, which is let pass.
 async fn check_parents(connection: &Connection, key: &str) -> Result<()> {
     for name in key.match_indices('/').map(|(end, _)| &key[..end]) {
-        let place = format!("{} {name}", connection.location());
+        let place = format!("{} {} {name}", connection.location(), connection.bucket_name());
         if !CHECKED_PARENTS.lock().contains(&place) {
             if let Ok(object) = head(connection, name).await
-                && (object.meta.size > 0 || !is_directory(connection, name).await)
+                && (object.meta.size > 0
+                    || !connection.service().marks_directory(&object.attributes)
+                        && !is_directory(connection, name).await)
             {
                 return Err(not_a_directory(name));
             }
@@ -80,7 +86,7 @@ pub async fn check_writable(connection: &Connection, key: &str) -> Result<()> {
 pub(super) async fn send_in_parts(store: &dyn Store, path: &Path, original: Original) -> Result<()> {
     let size = original.version.size;
     if size <= PART_BYTES {
-        let _turn = TURNS.acquire().await;
+        let _turn = turn().await;
         return store.put(path, original.read(0..size).await?.into()).await.map(drop).map_err(library_fault);
     }
     let id = store.create_multipart(path).await.map_err(library_fault)?;
@@ -88,7 +94,7 @@ pub(super) async fn send_in_parts(store: &dyn Store, path: &Path, original: Orig
     let send = |index: u64| {
         let (original, id) = (original.clone(), &id);
         async move {
-            let _turn = TURNS.acquire().await;
+            let _turn = turn().await;
             let bytes = original.read(index * part_bytes..size.min((index + 1) * part_bytes)).await?;
             store.put_part(path, id, index as usize, bytes.into()).await.map_err(library_fault)
         }

@@ -33,6 +33,7 @@ use super::profile::Profile;
 use crate::error::{Cause, Fault, Result, printable};
 use crate::source::objects::{Context, Issuer, Lease, Secret, parse_endpoint, variable};
 
+const DISABLED: &str = "AWS_EC2_METADATA_DISABLED";
 /// The library goes on to quote what a program printed, which may be a secret.
 const BEFORE_QUOTES: [&str; 3] = [". Stderr", ": invalid JSON", ": expected object key"];
 
@@ -66,12 +67,14 @@ pub struct Chain {
     region: String,
     hint: Option<String>,
     issuer: Issuer,
-    metadata: Result<Issuer>,
+    container: Result<Issuer>,
+    pub machine: Result<Issuer>,
 }
 
 impl Chain {
     pub fn new(context: &Context, profile: &Profile, region: &str, ca_bundle: Option<&Path>) -> Self {
         let name = printable(&profile.name);
+        let is_disabled = variable(DISABLED).is_some_and(|value| value.eq_ignore_ascii_case("true"));
         let hints = [
             ("sso_role_name", format!("Run `aws sso login --profile {name}`")),
             ("credential_process", format!("Run `aws configure export-credentials --profile {name}` to see why")),
@@ -82,23 +85,14 @@ impl Chain {
             region: region.to_owned(),
             hint: hints.into_iter().find_map(|(key, hint)| profile.inherited(key).and(Some(hint))),
             issuer: Issuer::new(context, ca_bundle),
-            metadata: Issuer::of_metadata(context),
+            container: Issuer::of_metadata(context, None),
+            machine: Issuer::of_metadata(context, is_disabled.then_some(DISABLED)),
         }
     }
 
     /// Those that a recipe is followed with.
     pub fn settings(&self) -> [&str; 3] {
         [&self.profile, &self.config, &self.region]
-    }
-
-    /// Why the recipe must not be tried, if it takes the role of the machine or of a container.
-    pub fn obstacle(&self, recipe: &Recipe) -> Option<Fault> {
-        let is_disabled = variable("AWS_EC2_METADATA_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true"));
-        match (recipe, &self.metadata) {
-            (Recipe::Machine | Recipe::Container, Err(reason)) => Some(reason.clone()),
-            (Recipe::Machine, _) if is_disabled => Some(Cause::Refused.fault("`AWS_EC2_METADATA_DISABLED` is set")),
-            _ => None,
-        }
     }
 
     pub async fn issue(self, recipe: Arc<Recipe>) -> Result<Lease> {
@@ -111,12 +105,14 @@ impl Chain {
     }
 
     async fn provider(&self, recipe: &Recipe) -> Result<SharedCredentialsProvider> {
-        if let Some(obstacle) = self.obstacle(recipe) {
-            return Ok(SharedCredentialsProvider::new(Barred(obstacle)));
-        }
-        let issuer = match (recipe, &self.metadata) {
-            (Recipe::Machine | Recipe::Container, Ok(metadata)) => metadata,
-            _ => &self.issuer,
+        let issuer = match recipe {
+            Recipe::Machine => self.machine.as_ref(),
+            Recipe::Container => self.container.as_ref(),
+            _ => Ok(&self.issuer),
+        };
+        let issuer = match issuer {
+            Ok(issuer) => issuer,
+            Err(reason) => return Ok(SharedCredentialsProvider::new(Barred(reason.clone()))),
         };
         let config = ProviderConfig::without_region()
             .with_region(Some(Region::new(self.region.clone())))

@@ -42,14 +42,11 @@ pub fn choose(s3a: &S3a, profile: &Profile, chain: &Chain, context: &Context) ->
         Found::Issued(recipe, origin) => (recipe, origin),
     };
     let (key, is_machines) = ((recipe.clone(), chain.settings()), matches!(recipe, Recipe::Machine));
-    let obstacle = chain.obstacle(&recipe);
-    let (chain, recipe) = (chain.clone(), Arc::new(recipe));
-    let issue = move || chain.clone().issue(recipe.clone());
-    let none = |more: String| Cause::Refused.fault(format!("no credentials were found{more}")).hint(SIGN_IN);
-    match obstacle {
-        Some(obstacle) if is_machines => Ok(Login::unsigned(none(format!(", and {obstacle}")))),
-        None if is_machines => context.logins.of_machine(&origin, key, none(String::new()), issue),
-        _ => context.logins.issued(&origin, key, issue),
+    let (own, recipe) = (chain.clone(), Arc::new(recipe));
+    let issue = move || own.clone().issue(recipe.clone());
+    match is_machines {
+        true => context.logins.of_machine(&origin, key, SIGN_IN, chain.machine.clone(), move |_| issue()),
+        false => context.logins.issued(&origin, key, issue),
     }
 }
 

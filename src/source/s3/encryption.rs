@@ -5,13 +5,12 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::{HeaderMap, HeaderValue};
-use object_store::{Attribute, Attributes};
 
 use super::s3a::S3a;
 use crate::error::{Fault, Result, printable};
 
 /// The metadata in which each version of Amazon's encryption clients keeps an object's wrapped key.
-const WRAPPED_KEYS: [&str; 3] = ["x-amz-key", "x-amz-key-v2", "x-amz-3"];
+pub const WRAPPED_KEYS: [&str; 3] = ["x-amz-key", "x-amz-key-v2", "x-amz-3"];
 
 /// How new objects are to be stored. A fault in it fails only writes, since the store decrypts without being asked.
 pub struct Encryption(Result<HeaderMap>);
@@ -76,13 +75,4 @@ fn headers_of<const N: usize>(values: [(&'static str, Option<String>); N]) -> Re
         headers.insert(name, value.ok_or_else(invalid)?);
     }
     Ok(headers)
-}
-
-/// Fails if the object holds ciphertext, whatever this user's settings say.
-pub fn check_plain(attributes: &Attributes) -> Result<()> {
-    if WRAPPED_KEYS.into_iter().any(|name| attributes.get(&Attribute::Metadata(name.into())).is_some()) {
-        return Err(Fault::other("the object has client-side encryption, which is not supported")
-            .hint("Copy it with a client that has the key, to an object with server-side encryption"));
-    }
-    Ok(())
 }

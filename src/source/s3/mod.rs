@@ -150,7 +150,7 @@ impl Service for S3 {
     }
 
     fn check_plain(&self, attributes: &Attributes) -> Result<()> {
-        encryption::check_plain(attributes)
+        objects::refuse_ciphertext(attributes, &encryption::WRAPPED_KEYS)
     }
 
     /// Begins an upload and aborts it.

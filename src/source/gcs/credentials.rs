@@ -1,0 +1,135 @@
+//! Which of a user's ways to sign in to Google is taken.
+//!
+//! `object_store` signs a service account's token. Its own search is not used: it does not know `gcloud`'s login, and
+//! goes on to the metadata service's usual address whatever the node allows and wherever the user has moved it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use object_store::gcp::GoogleCloudStorageBuilder;
+use serde::Deserialize;
+
+use super::property;
+use crate::error::{Cause, Fault, Result, printable};
+use crate::source::objects::{Context, Issuer, Lease, Login, Secret, variable};
+use crate::text;
+
+const KEY_FILE: &str = "fs.gs.auth.service.account.json.keyfile";
+const DEFAULT_FILE: &str = "GOOGLE_APPLICATION_CREDENTIALS";
+/// That of the tokens which the library signs.
+const TOKEN_LIFE: Duration = Duration::from_hours(1);
+const SIGN_IN: &str = "Run `gcloud auth login`, or name a key file in `GOOGLE_APPLICATION_CREDENTIALS`";
+
+/// What a file of credentials has, as far as it is needed here. Not `Debug`.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct File {
+    r#type: String,
+    client_email: String,
+    client_id: String,
+    client_secret: String,
+    refresh_token: String,
+    token_uri: Option<String>,
+}
+
+pub fn choose(properties: &BTreeMap<String, String>, context: &Context) -> Result<Login> {
+    match property(properties, "fs.gs.auth.type").map(|kind| kind.to_ascii_uppercase()).as_deref() {
+        // The first is Hadoop's default, so it does not show that anyone chose the machine's role.
+        None | Some("COMPUTE_ENGINE" | "APPLICATION_DEFAULT" | "SERVICE_ACCOUNT_JSON_KEYFILE") => {}
+        Some("UNAUTHENTICATED") => return Ok(unsigned("`fs.gs.auth.type` is `UNAUTHENTICATED`")),
+        Some(kind) => return Ok(unsigned(&format!("`fs.gs.auth.type={}` is not supported", printable(kind)))),
+    }
+    if let Some(path) = property(properties, KEY_FILE) {
+        return from_file(path.as_ref(), &format!("`{KEY_FILE}`"), context);
+    }
+    for name in ["CLOUDSDK_AUTH_ACCESS_TOKEN", "GOOGLE_OAUTH_ACCESS_TOKEN"] {
+        if let Some(token) = variable(name) {
+            return Ok(Login::fixed(Secret::Bearer(token), &format!("in `{name}`")));
+        }
+    }
+    if let Some(path) = variable(DEFAULT_FILE) {
+        return from_file(path.as_ref(), &format!("`{DEFAULT_FILE}`"), context);
+    }
+    match gcloud_file() {
+        Some((path, place)) => from_file(&path, &place, context),
+        None => from_machine(context),
+    }
+}
+
+fn unsigned(reason: &str) -> Login {
+    Login::unsigned(Cause::Refused.fault(reason).hint(SIGN_IN))
+}
+
+/// What `gcloud` keeps for other programs: the application default, or else a copy of its active account's login.
+fn gcloud_file() -> Option<(PathBuf, String)> {
+    let usual = || Some(Path::new(&variable("HOME")?).join(".config/gcloud"));
+    let home = variable("CLOUDSDK_CONFIG").map(PathBuf::from).or_else(usual)?;
+    let default = home.join("application_default_credentials.json");
+    if default.is_file() {
+        return Some((default, "gcloud's application default login".to_owned()));
+    }
+    let read = |name: &str| text::read_file(&home.join(name)).ok();
+    let account = variable("CLOUDSDK_CORE_ACCOUNT").or_else(|| {
+        let name = variable("CLOUDSDK_ACTIVE_CONFIG_NAME").or_else(|| read("active_config"));
+        let config = read(&format!("configurations/config_{}", name.as_deref().map_or("default", str::trim)))?;
+        let mut settings = config.lines().filter_map(|line| line.split_once('='));
+        Some(settings.find(|(key, _)| key.trim() == "account")?.1.trim().to_owned())
+    })?;
+    let login = home.join(format!("legacy_credentials/{account}/adc.json"));
+    login.is_file().then(|| (login, format!("gcloud's login as `{}`", printable(&account))))
+}
+
+fn from_file(path: &Path, place: &str, context: &Context) -> Result<Login> {
+    let invalid = |why: &str| Cause::Refused.fault(format!("the credentials in {place} {why}")).hint(SIGN_IN);
+    let json = text::read_file(path).map_err(|fault| invalid(&format!("cannot be read: {fault}")))?;
+    // The parser's message may quote the file.
+    let file: File = serde_json::from_str(&json).map_err(|_| invalid("are not valid JSON"))?;
+    match &*file.r#type {
+        "service_account" => {
+            let origin = format!("of `{}` in {place}", printable(&file.client_email));
+            context.logins.issued(&origin, json.clone(), move || sign_token(json.clone()))
+        }
+        "authorized_user" => {
+            let issuer = Issuer::new(context, None);
+            let url = file.token_uri.unwrap_or_else(|| "https://oauth2.googleapis.com/token".to_owned());
+            let form = [
+                ("grant_type", "refresh_token".to_owned()),
+                ("client_id", file.client_id),
+                ("client_secret", file.client_secret),
+                ("refresh_token", file.refresh_token),
+            ];
+            let issue = move || {
+                let token = issuer.clone().post_for_token(url.clone(), form.to_vec());
+                async {
+                    token.await.map_err(|fault| Fault { hint: fault.hint.clone().or(Some(SIGN_IN.into())), ..fault })
+                }
+            };
+            context.logins.issued(&format!("in {place}"), json, issue)
+        }
+        kind => Ok(Login::unsigned(
+            invalid(&format!("are of the type `{}`, which is not supported", printable(kind)))
+                .hint("Run `export CLOUDSDK_AUTH_ACCESS_TOKEN=$(gcloud auth application-default print-access-token)`"),
+        )),
+    }
+}
+
+/// This contacts nothing.
+async fn sign_token(key: String) -> Result<Lease> {
+    let invalid = |_| Cause::Refused.fault("the private key is missing or not valid");
+    let expires = Some(SystemTime::now() + TOKEN_LIFE);
+    let store = GoogleCloudStorageBuilder::new().with_bucket_name("unused").with_service_account_key(key).build();
+    let token = store.map_err(invalid)?.credentials().get_credential().await.map_err(invalid)?;
+    Ok(Lease { secret: Secret::Bearer(token.bearer.clone()), expires })
+}
+
+fn from_machine(context: &Context) -> Result<Login> {
+    let is_disabled = variable("NO_GCE_CHECK").is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    // By its address, since looking up its name may take long on a machine that has none.
+    let host = variable("GCE_METADATA_HOST").unwrap_or_else(|| "169.254.169.254".to_owned());
+    let url = format!("http://{host}/computeMetadata/v1/instance/service-accounts/default/token");
+    let issuer = Issuer::of_metadata(context, is_disabled.then_some("NO_GCE_CHECK"));
+    context.logins.of_machine("of this machine's service account", (), SIGN_IN, issuer, move |issuer| {
+        issuer.get_token(url.clone(), ("metadata-flavor", "Google".to_owned()))
+    })
+}

@@ -1,0 +1,193 @@
+//! Each way to get a token from Google or Azure. Every test has loopback as its whole network, and mocks as the
+//! services that issue.
+
+use std::process::Command;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use serde_json::{Value, json};
+
+use crate::s3_mock::{Mock, Reply};
+use crate::support::*;
+
+/// A node, a store that takes any token but `revoked`, and the services that issue tokens.
+struct Cloud {
+    node: Node,
+    store: Mock,
+    metadata: Mock,
+    issuer: Mock,
+}
+
+impl Cloud {
+    fn start(config: &str) -> Option<Self> {
+        private_network().then_some(())?;
+        let store = Mock::start(|request| match request.header("authorization") {
+            "" | "Bearer revoked" => Reply::error(401, "AuthenticationRequired", ""),
+            _ => Reply::object("data").with("x-goog-generation", "1"),
+        });
+        let metadata = Mock::start(|_| Reply::ok(r#"{"access_token": "hidden-machine", "expires_in": "3600"}"#));
+        let issuer = Mock::start(|request| match request.body.contains("wrong") {
+            true => Reply::with_status(400, r#"{"error": "invalid_grant", "error_description": "hidden"}"#),
+            false => Reply::ok(r#"{"access_token": "hidden-issued", "expires_in": 3600}"#),
+        });
+        let mut sandbox = Sandbox::new();
+        let variables = [
+            ("GCE_METADATA_HOST", metadata.endpoint.replace("http://", "")),
+            ("NO_GCE_CHECK", String::new()),
+            ("AZURE_POD_IDENTITY_AUTHORITY_HOST", metadata.endpoint.clone()),
+            ("AZURE_TOKEN_CREDENTIALS", String::new()),
+            ("AZURE_AUTHORITY_HOST", issuer.endpoint.clone()),
+            ("AZURE_STORAGE_SERVICE_ENDPOINT", format!("{}/account", store.endpoint)),
+        ];
+        sandbox.environment.extend(variables.map(|(name, value)| (name.to_owned(), value)));
+        Some(Self { node: Node::start_in(sandbox, config), store, metadata, issuer })
+    }
+
+    fn google(&self, options: &str) -> Command {
+        let root = &self.store.endpoint;
+        self.node.sh(&format!("sidefs run -D fs.gs.storage.root.url={root} {options} --files gs://bucket/f -- cat f"))
+    }
+
+    fn azure(&self, options: &str) -> Command {
+        self.node.sh(&format!("sidefs run {options} --files az://container/f -- cat f"))
+    }
+
+    /// The token with which the command read the object.
+    #[track_caller]
+    fn token_of(&self, command: &mut Command) -> String {
+        let before = self.store.seen().len();
+        assert_eq!(command.ok(), "data");
+        self.assert_discreet("");
+        let seen = self.store.seen();
+        seen[before..].iter().find_map(|it| it.header("authorization").strip_prefix("Bearer ")).unwrap().to_owned()
+    }
+
+    #[track_caller]
+    fn assert_refused(&self, command: &mut Command, words: &[&str]) {
+        self.assert_discreet(&command.fails(words).stderr);
+    }
+
+    #[track_caller]
+    fn assert_discreet(&self, message: &str) {
+        let shown = self.node.sh("cat cache/v1/node.log; sidefs cache list --json; sidefs status --json").ok();
+        assert!(!message.contains("hidden") && !shown.contains("hidden"), "{message}\n{shown}");
+    }
+
+    fn last_form(&self) -> String {
+        self.issuer.seen().pop().unwrap().body
+    }
+}
+
+#[test]
+fn google_takes_a_service_accounts_key_or_a_token() {
+    let (Some(cloud), true) = (Cloud::start(""), needs(&["openssl"])) else { return };
+    let write_key = |key: String| {
+        let file = json!({"type": "service_account", "client_email": "job@project", "private_key_id": "1", "private_key": key});
+        cloud.node.write("key.json", file.to_string());
+    };
+    let mut by_variable = cloud.google("");
+    by_variable.env("GOOGLE_APPLICATION_CREDENTIALS", "key.json");
+    write_key("hidden".to_owned());
+    cloud.assert_refused(&mut by_variable, &["`job@project` in `GOOGLE_APPLICATION_CREDENTIALS`", "private key"]);
+    write_key(cloud.node.sh("openssl genpkey -algorithm RSA").ok());
+    for run in [&mut by_variable, &mut cloud.google("-D fs.gs.auth.service.account.json.keyfile=$PWD/key.json")] {
+        let claims = URL_SAFE_NO_PAD.decode(cloud.token_of(run).split('.').nth(1).unwrap()).unwrap();
+        assert_eq!(serde_json::from_slice::<Value>(&claims).unwrap()["sub"], "job@project");
+    }
+    cloud.node.write("key.json", r#"{"type": "external_account"}"#);
+    cloud.assert_refused(&mut by_variable, &["`external_account`, which is not supported"]);
+
+    let mut paying = cloud.google("-D fs.gs.requester.pays.mode=ENABLED -D fs.gs.project.id=mine");
+    assert_eq!(cloud.token_of(paying.env("CLOUDSDK_AUTH_ACCESS_TOKEN", "hidden-own")), "hidden-own");
+    assert!(cloud.store.seen().iter().any(|request| request.header("x-goog-user-project") == "mine"));
+    cloud.assert_refused(
+        paying.env("CLOUDSDK_AUTH_ACCESS_TOKEN", "revoked"),
+        &["in `CLOUDSDK_AUTH_ACCESS_TOKEN`", "401"],
+    );
+}
+
+#[test]
+fn google_takes_the_logins_that_gcloud_left() {
+    let Some(cloud) = Cloud::start("") else { return };
+    let sign_in = |file: &str, token: &str| {
+        let login = json!({"type": "authorized_user", "refresh_token": token, "token_uri": cloud.issuer.endpoint});
+        cloud.node.write(&format!(".config/gcloud/{file}"), login.to_string());
+    };
+    cloud.node.write(".config/gcloud/active_config", "work\n");
+    cloud.node.write(".config/gcloud/configurations/config_work", "[core]\naccount = me@corp\n");
+    sign_in("legacy_credentials/me@corp/adc.json", "hidden-wrong");
+    cloud.assert_refused(&mut cloud.google(""), &["gcloud's login as `me@corp`", "invalid_grant", "gcloud auth login"]);
+    sign_in("application_default_credentials.json", "hidden-default");
+    assert_eq!(cloud.token_of(&mut cloud.google("")), "hidden-issued");
+    assert!(cloud.last_form().contains("refresh_token=hidden-default"));
+    let mut emulated = cloud.node.sh("sidefs run --files gs://bucket/f -- true");
+    cloud.assert_refused(emulated.env("STORAGE_EMULATOR_HOST", &cloud.store.endpoint), &["no credentials are sent"]);
+}
+
+#[test]
+fn azure_takes_an_applications_secret_or_federated_token() {
+    let Some(cloud) = Cloud::start("") else { return };
+    let run = |name: &str, value: &str| {
+        let mut run = cloud.azure("");
+        run.envs([("AZURE_TENANT_ID", "tenant"), ("AZURE_CLIENT_ID", "app"), (name, value)]);
+        run
+    };
+    assert_eq!(cloud.token_of(&mut run("AZURE_CLIENT_SECRET", "hidden-secret")), "hidden-issued");
+    let [asked] = &cloud.issuer.seen()[..] else { panic!("{:?}", cloud.issuer.seen()) };
+    assert!(asked.target == "/tenant/oauth2/v2.0/token" && asked.body.contains("client_secret=hidden-secret"));
+    cloud.assert_refused(&mut run("AZURE_CLIENT_SECRET", "hidden-wrong"), &["application `app`", "invalid_grant"]);
+    cloud.node.write("token", "hidden-jwt\n");
+    cloud.token_of(&mut run("AZURE_FEDERATED_TOKEN_FILE", "token"));
+    assert!(cloud.last_form().contains("client_assertion=hidden-jwt&"));
+    cloud.assert_refused(&mut run("AZURE_CLIENT_CERTIFICATE_PATH", "c"), &["CERTIFICATE_PATH` is not supported"]);
+
+    let hadoop = |class: &str| {
+        let (key, url) = ("-D fs.azure.account", &cloud.issuer.endpoint);
+        cloud.azure(&format!(
+            "{key}.auth.type=OAuth {key}.oauth.provider.type=a.{class} {key}.oauth2.client.id=job \
+             {key}.oauth2.client.secret=s {key}.oauth2.client.endpoint={url}/tenant/oauth2/token"
+        ))
+    };
+    cloud.token_of(&mut hadoop("ClientCredsTokenProvider"));
+    assert!(cloud.last_form().contains("client_id=job&resource="));
+    cloud.assert_refused(&mut hadoop("UserPasswordTokenProvider"), &["`UserPasswordTokenProvider` is not supported"]);
+    let mut foreign = cloud.node.sh("sidefs run --files abfss://c@other.dfs.localhost/f -- true");
+    cloud.assert_refused(&mut foreign, &["is not a host of Azure's storage"]);
+}
+
+#[test]
+fn azure_asks_its_cli_if_that_is_signed_in() {
+    let Some(cloud) = Cloud::start("") else { return };
+    cloud.node.write(".azure/azureProfile.json", "\u{feff}{\"subscriptions\": [{\"user\": {}}]}");
+    let install = |script: &str| {
+        cloud.node.sh("printf '#!/bin/sh\\n%s' \"$0\" > bin/az; chmod +x bin/az").arg(script).ok();
+    };
+    install("echo hidden; echo hidden >&2; exit 1");
+    cloud.assert_refused(&mut cloud.azure(""), &["the credentials of `az login`", "get-access-token"]);
+    install(r#"echo '{"accessToken": "hidden-cli", "expires_on": 4102444800}'"#);
+    assert_eq!(cloud.token_of(&mut cloud.azure("")), "hidden-cli");
+}
+
+#[test]
+fn the_machines_identity_is_lent_only_where_the_node_allows_it() {
+    for config in ["", "instance_credentials = true"] {
+        let Some(cloud) = Cloud::start(config) else { return };
+        let mut in_app_service = cloud.azure("");
+        in_app_service.envs([("IDENTITY_ENDPOINT", &*cloud.metadata.endpoint), ("IDENTITY_HEADER", "hidden-header")]);
+        let by_hadoop = "-D fs.azure.account.auth.type=OAuth -D fs.azure.account.oauth.provider.type=MsiTokenProvider";
+        let runs = [cloud.google(""), cloud.azure(""), in_app_service, cloud.azure(by_hadoop)];
+        if config.is_empty() {
+            runs.into_iter().for_each(|mut run| cloud.assert_refused(&mut run, &["`instance_credentials` is off"]));
+            assert!(cloud.metadata.seen().is_empty());
+            continue;
+        }
+        cloud.assert_refused(cloud.google("").env("NO_GCE_CHECK", "true"), &["`NO_GCE_CHECK`"]);
+        cloud.assert_refused(cloud.azure("").env("AZURE_TOKEN_CREDENTIALS", "dev"), &["`AZURE_TOKEN_CREDENTIALS`"]);
+        assert!(cloud.metadata.seen().is_empty());
+        for (mut run, header) in runs.into_iter().zip(["metadata-flavor", "metadata", "x-identity-header", "metadata"])
+        {
+            assert_eq!(cloud.token_of(&mut run), "hidden-machine");
+            assert!(!cloud.metadata.seen().pop().unwrap().header(header).is_empty());
+        }
+    }
+}
