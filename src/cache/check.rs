@@ -84,7 +84,9 @@ impl Cache {
         // What is under `public_prefixes` is public by the config, and needs no proof.
         let visibility = if self.trusted(url).is_some() { Some(Visibility::Private) } else { declaration.visibility };
         match self.ask(url, requester, access, need, || Job::Probe { url: url.clone(), visibility }).await? {
-            Outcome::Probed(probe, location) => Ok((*probe, location)),
+            Outcome::Probed(probe, location) => {
+                Ok((self.of_pinned_replica(*probe, declaration, requester, access).await, location))
+            }
             _ => Err(Call::unexpected()),
         }
     }
@@ -224,7 +226,7 @@ impl Cache {
                 .during(|| "the node's own user cannot read it")?,
         };
         let shape = |probe: &Probe| (probe.listing.is_some(), probe.ranges);
-        if own.version != probe.version || shape(&own) != shape(probe) || probe.validated && !own.validated {
+        if !own.version.is_like(&probe.version) || shape(&own) != shape(probe) || probe.validated && !own.validated {
             return Err(different());
         }
         match own.private_because {
@@ -242,7 +244,7 @@ fn is_plain(url: &Url) -> bool {
 /// Fails unless the source is what the declaration's pin says.
 fn check_pin(declaration: &Declaration, probe: &Probe) -> Result<()> {
     check_digest_form(declaration, probe)?;
-    probe.version.check_pin(&if probe.listing.is_some() { directory_pin(declaration) } else { declaration.pin.clone() })
+    probe.version.check_pin(&if probe.listing.is_some() { directory_pin(declaration) } else { declaration.file_pin() })
 }
 
 fn check_digest_form(declaration: &Declaration, probe: &Probe) -> Result<()> {

@@ -97,7 +97,7 @@ impl Cache {
             };
             record.size = retrying_for(self.config.retry_for, download).await?;
             crate::resource::Version { size: Some(record.size), ..record.version.clone() }
-                .check_pin(&declaration.pin)?;
+                .check_pin(&declaration.file_pin())?;
         }
         if let Some(items) = &listing {
             store_listing(&account, items.clone()).await?;

@@ -40,6 +40,7 @@ mod progress;
 mod quota;
 mod record;
 mod references;
+mod replicas;
 mod resolve;
 mod resource;
 mod scrub;

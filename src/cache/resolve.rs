@@ -112,7 +112,7 @@ impl Cache {
             };
             check_digest(sha256.get_or_insert_with(|| actual.clone()), &actual)?;
         }
-        let version = probe.version;
+        let version = self.without_clock(probe.version, declaration, requester).await?;
         let sizes = match probe.listing {
             Some(listing) => listing.iter().filter_map(Listed::file_size).collect(),
             None => vec![version.size.unwrap_or(0)],

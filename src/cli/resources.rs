@@ -10,7 +10,7 @@ use crate::container::Job;
 use crate::control::{self, Client, Request, ResourceView, Status};
 use crate::error::{During, Fault, Result};
 use crate::resource::hadoop::Properties;
-use crate::resource::{Declaration, Kind, Visibility, manifest};
+use crate::resource::{Declaration, Kind, Visibility, manifest, split_list};
 use crate::source::{Policy, Settings};
 use crate::worker::{credential_environment, site_variables};
 use crate::{text, users};
@@ -35,8 +35,8 @@ impl Resources {
             ("libjars", &self.libjars, Kind::File),
         ];
         for (option, lists, kind) in lists {
-            for item in lists.iter().flat_map(|list| list.split(',')) {
-                let declaration = Declaration::parse(item, kind, &base).during(|| format!("In `--{option}`"))?;
+            for item in lists.iter().flat_map(|list| split_list(list, &base, |text| terminal::warning(&text))) {
+                let declaration = Declaration::parse(&item, kind, &base).during(|| format!("In `--{option}`"))?;
                 declarations.push(Declaration { classpath: option == "libjars", ..declaration });
             }
         }

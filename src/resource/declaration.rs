@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::{Pin, Uri, name, source_name};
+use super::{Pin, Uri, is_web, name, source_name};
 use crate::error::{Fault, Result};
 use crate::text;
 
@@ -114,6 +114,11 @@ impl Declaration {
     pub fn new(uri: Uri, kind: Kind) -> Self {
         let (name, visibility, fetch, pin, pattern) = Default::default();
         Self { uri, name, kind, visibility, fetch, pin, pattern, classpath: false, from_hadoop: false }
+    }
+
+    /// What the source of a file must show of the pin.
+    pub fn file_pin(&self) -> Pin {
+        if is_web(&self.uri.url) { self.pin.on_the_web() } else { self.pin.clone() }
     }
 
     pub fn names_an_index(&self) -> bool {

@@ -3,6 +3,7 @@
 mod declaration;
 mod digest;
 pub mod hadoop;
+mod list;
 pub mod manifest;
 pub mod name;
 mod uri;
@@ -10,5 +11,6 @@ mod version;
 
 pub use declaration::{Declaration, FetchMode, INDEX_SUFFIX, Kind, Limits, Namespace, Visibility};
 pub use digest::{DIRECTORY_DIGEST_PREFIX, is_digest};
-pub use uri::{Uri, child_url, decode_path, encode_name, has_login, is_under, redacted, sibling_url, source_name};
+pub use list::split_list;
+pub use uri::{Uri, child_url, decode_path, encode_name, has_login, is_under, is_web, redacted, sibling_url, source_name};
 pub use version::{Pin, Version, check_digest};

@@ -109,6 +109,10 @@ fn container(url: &Url) -> Option<&str> {
     Some(url.username()).filter(|name| matches!(url.scheme(), "abfs" | "abfss") && !name.is_empty())
 }
 
+pub fn is_web(url: &Url) -> bool {
+    matches!(url.scheme(), "http" | "https")
+}
+
 /// The URL without its user info and query, either of which may be a credential.
 pub fn redacted(url: &Url) -> String {
     let mut shown = url.clone();

@@ -34,7 +34,7 @@ pub use self::http::{OriginId, as_batch};
 pub use self::local::{has_acl, has_node_layout};
 pub use self::proxies::proxy_variables;
 pub use self::settings::{Policy, Settings};
-use crate::error::{Fault, Result, printable};
+use crate::error::{Cause, Fault, Result, printable};
 use crate::resource::{Version, Visibility};
 
 pub const MAX_LISTED: usize = 500_000;
@@ -187,6 +187,14 @@ impl Purpose {
 /// What [`Source::create`] fails with if the name is taken. Callers may compare a fault with it.
 pub fn already_exists() -> Fault {
     Fault::other("it already exists")
+}
+
+/// What [`Source::read`] and [`Source::confirm`] fail with if the source's validators do not identify its content. Its
+/// responses cannot be joined then, but one alone may be read whole. Callers may compare a fault with it.
+pub fn unsteady() -> Fault {
+    Cause::Transient
+        .fault("the server's answers disagree about the file's version")
+        .hint("Pin it by its digest, with `sidefs manifest --checksum`")
 }
 
 fn not_a_directory(path: &str) -> Fault {

@@ -16,7 +16,7 @@ use super::process::Reporter;
 use super::{Event, Outcome, Part, Piece, Question};
 use crate::error::{Cause, During, Fault, Result};
 use crate::resource::{Version, redacted};
-use crate::source::{Body, Source, as_batch};
+use crate::source::{Body, Source, as_batch, unsteady};
 
 /// Written bytes are reported once there are so many, or when no more come for a moment.
 const REPORT_BYTES: u64 = 512 << 10;
@@ -51,6 +51,20 @@ impl Transfer<'_> {
         if has_validator { self.timed(self.open(url)?.confirm(version)).await } else { Ok(()) }
     }
 
+    /// Starts reading everything from one response, which even an [`unsteady`] source can give.
+    async fn read_whole(&self, url: &Url, version: &Version) -> Result<Body> {
+        let source = self.open(url)?;
+        match self.timed(source.read(version, None)).await {
+            Err(fault) if fault == unsteady() => self.timed(source.read(&version.size_only(), None)).await,
+            body => body,
+        }
+    }
+
+    /// As [`Self::confirm`], for bytes that are all from one response.
+    async fn confirm_whole(&self, url: &Url, version: &Version) -> Result<()> {
+        self.confirm(url, version).await.or_else(|fault| if fault == unsteady() { Ok(()) } else { Err(fault) })
+    }
+
     async fn next_chunk(&self, body: &mut Body) -> Result<Option<Bytes>> {
         self.timed(body.chunks.try_next()).await
     }
@@ -63,13 +77,13 @@ impl Transfer<'_> {
     }
 
     pub async fn checksum(&self, url: &Url, version: &Version) -> Result<String> {
-        let (mut body, mut hasher) = (self.timed(self.open(url)?.read(version, None)).await?, Sha256::new());
+        let (mut body, mut hasher) = (self.read_whole(url, version).await?, Sha256::new());
         while let Some(chunk) = self.next_chunk(&mut body).await? {
             self.pace(url, &chunk).await?;
             // A chunk is too short for its hashing to hold up other jobs.
             hasher.update(&chunk);
         }
-        self.confirm(url, version).await?;
+        self.confirm_whole(url, version).await?;
         Ok(hex::encode(hasher.finalize()))
     }
 
@@ -86,7 +100,7 @@ impl Transfer<'_> {
     }
 
     pub async fn download(&self, url: &Url, version: &Version, raw: &File) -> Result<Piece> {
-        let mut body = self.timed(self.open(url)?.read(version, None)).await?;
+        let mut body = self.read_whole(url, version).await?;
         let (mut crc, mut size, mut reserved) = (crc32fast::Hasher::new(), 0, 0);
         while let Some(chunk) = self.next_chunk(&mut body).await? {
             if size + chunk.len() as u64 > reserved {
@@ -99,7 +113,7 @@ impl Transfer<'_> {
             crc.update(&chunk);
             size += chunk.len() as u64;
         }
-        self.confirm(url, version).await?;
+        self.confirm_whole(url, version).await?;
         Ok(Piece { range: 0..size, crc32: crc.finalize() })
     }
 
@@ -110,7 +124,7 @@ impl Transfer<'_> {
             let fetch = async {
                 let is_honoured = self.fetch_part(part, stream, position == 0, &mut writer).await?;
                 if writer.proof == Proof::Awaited {
-                    self.confirm(&part.url, &part.version).await?;
+                    self.confirm_whole(&part.url, &part.version).await?;
                     writer.proof = Proof::Seen;
                 }
                 Ok::<_, Fault>(is_honoured)
@@ -140,7 +154,15 @@ impl Transfer<'_> {
         let span = first.start..last.end;
         let everything = span.start == 0 && Some(span.end) == part.version.size;
         let source = self.open(&part.url)?;
-        let mut body = self.timed(source.read(&part.version, (!everything).then(|| span.clone()))).await?;
+        let mut body = match self.timed(source.read(&part.version, (!everything).then(|| span.clone()))).await {
+            // Nothing is reported before the end, so that no other response is ever joined to this one.
+            Err(fault) if fault == unsteady() && everything && part.ranges.len() == 1 => {
+                writer.proof = Proof::Awaited;
+                self.timed(source.read(&part.version.size_only(), None)).await?
+            }
+            Err(fault) if fault == unsteady() && !stream => return Ok(false),
+            body => body?,
+        };
         if body.whole && !everything && !stream {
             return Ok(false);
         }

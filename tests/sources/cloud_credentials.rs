@@ -27,7 +27,7 @@ impl Cloud {
         });
         let metadata = Mock::start(|_| Reply::ok(r#"{"access_token": "hidden-machine", "expires_in": "3600"}"#));
         let issuer = Mock::start(|request| match request.body.contains("wrong") {
-            true => Reply::with_status(400, r#"{"error": "invalid_grant", "error_description": "hidden"}"#),
+            true => Reply::ok(r#"{"error": "invalid_grant", "error_description": "hidden"}"#).status(400),
             false => Reply::ok(r#"{"access_token": "hidden-issued", "expires_in": 3600}"#),
         });
         let mut sandbox = Sandbox::new();

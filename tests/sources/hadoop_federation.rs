@@ -50,7 +50,7 @@ fn an_inode_path_that_fails_with_a_plain_exception_gives_way_to_the_name() {
             if path.ends_with("/passing") || path.ends_with("/9") { 9 } else { 7 + u8::from(is_replaced.load(SeqCst)) };
         if is_inode && (id != 9 || fails_once.swap(false, SeqCst)) {
             let body = r#"{"RemoteException": {"exception": "IOException", "javaClassName": "java.io.IOException", "message": "no"}}"#;
-            Reply::ok(body).with_status(403)
+            Reply::ok(body).status(403)
         } else if query.starts_with("GETFILESTATUS") {
             let fields = r#""type": "FILE", "length": 4, "modificationTime": 1, "permission": "600""#;
             Reply::ok(&format!(r#"{{"FileStatus": {{{fields}, "fileId": {id}}}}}"#))

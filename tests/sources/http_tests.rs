@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use crate::s3_mock::{Mock, Reply, Request};
@@ -108,4 +108,105 @@ fn an_etag_that_only_repeats_a_fresh_time_is_no_validator() {
     assert_eq!(cat(&node, &server, "f").ok(), "one");
     rewritten.store(true, SeqCst);
     assert_eq!(cat(&node, &server, "f").ok(), "two");
+}
+
+#[test]
+fn a_netrc_password_is_a_bearer_token_if_the_server_asks_for_one_or_there_is_no_login() {
+    let server = Mock::start(|request| match (request.header("authorization"), &*request.target) {
+        ("Bearer secret", "/asks" | "/silent") | (LOGIN, "/either") => Reply::object("rows"),
+        (_, "/silent") => Reply::error(404, "", ""),
+        (_, "/either") => Reply::error(401, "", "").with("WWW-Authenticate", "Bearer realm=\"x\", Basic realm=\"x\""),
+        ("", _) => Reply::error(401, "", "").with("WWW-Authenticate", "Bearer realm=\"x\""),
+        _ => Reply::error(400, "", ""),
+    });
+    let node = Node::start();
+    for (netrc, name) in [(NETRC, "asks"), (NETRC, "either"), ("machine 127.0.0.1 password secret", "silent")] {
+        node.write(".netrc", netrc);
+        assert_eq!(cat(&node, &server, name).ok(), "rows", "{name}");
+    }
+    assert!(node.resources().iter().all(|resource| resource["visibility"] == "private"));
+}
+
+#[test]
+fn the_default_entry_goes_only_to_the_declared_origin() {
+    let (node, elsewhere) = (Node::start(), Mock::start(|_| Reply::error(401, "", "")));
+    let target = format!("{}/f", elsewhere.endpoint);
+    let server = Mock::start(move |request| match request.header("authorization") {
+        _ if request.target == "/away" => redirect(&target),
+        LOGIN => Reply::object("rows"),
+        _ => Reply::error(401, "", ""),
+    });
+    node.write(".netrc", "default login me password secret");
+    assert_eq!(cat(&node, &server, "f").ok(), "rows");
+    cat(&node, &server, "away").exits(125).says(&["401"]);
+    assert!(elsewhere.seen().iter().all(|request| request.header("authorization").is_empty()));
+}
+
+#[test]
+fn a_refusal_names_the_login_that_was_tried_but_does_not_show_it() {
+    let (node, server) = (Node::start(), Mock::start(|_| Reply::error(401, "", "")));
+    for (netrc, words) in [("", "no login"), (NETRC, "the entry `127.0.0.1` of"), ("secret", "malformed")] {
+        node.write(".netrc", netrc);
+        assert!(!cat(&node, &server, "f").exits(125).says(&[words]).stderr.contains("secret"));
+    }
+}
+
+/// As NASA's Earthdata does it: the portal sends strangers to another host, which takes the login and sends them back.
+#[test]
+fn single_sign_on_is_followed_with_its_cookies() {
+    let provider = Mock::start(|request| match (request.header("authorization"), request.header("cookie")) {
+        (LOGIN, "") => redirect(&format!("{}/callback?code=1", request.target.split_once('=').unwrap().1)),
+        _ => Reply::error(401, "", ""),
+    });
+    let (authorize, session) = (provider.endpoint.replace("127.0.0.1", "localhost"), Arc::new(AtomicU32::new(0)));
+    let current = session.clone();
+    let portal = Mock::start(move |request| {
+        let (cookies, session) = (request.header("cookie"), format!("session={}", current.load(SeqCst)));
+        match &*request.target {
+            "/callback?code=1" if cookies.contains("state=1") => redirect("/f").with("Set-Cookie", &session),
+            "/f" if cookies.contains(&session) && request.header("authorization").is_empty() => Reply::object("rows"),
+            _ => redirect(&format!("{authorize}/authorize?back=http://{}", request.header("host")))
+                .with("Set-Cookie", "state=1; Path=/; HttpOnly"),
+        }
+    });
+    let node = Node::start();
+    node.write(".netrc", NETRC.replace("127.0.0.1", "localhost"));
+    let workdir = node.create(&format!("--files {}/f", portal.endpoint));
+    session.store(1, SeqCst);
+    assert_eq!(fs::read(workdir.join("f")).unwrap(), b"rows");
+    assert_eq!(node.entry(&workdir, "f")["visibility"], "private");
+    // Once to create the container, and once more since that session had ended.
+    assert_eq!(provider.seen().iter().filter(|request| request.header("authorization") == LOGIN).count(), 2);
+}
+
+#[test]
+fn a_cookie_that_one_url_sets_does_not_open_another() {
+    let server = Mock::start(|request| match (&*request.target, request.header("cookie")) {
+        ("/invitation", _) => redirect("/f").with("Set-Cookie", "guest=1"),
+        (_, "guest=1") => Reply::object("rows"),
+        _ => Reply::error(403, "", ""),
+    });
+    let node = Node::start();
+    assert_eq!(cat(&node, &server, "invitation").ok(), "rows");
+    cat(&node, &server, "f").exits(125).says(&["403"]);
+}
+
+#[test]
+fn a_file_that_is_being_prepared_and_a_used_up_rate_limit_are_waited_for() {
+    for busy in [202, 403] {
+        let requests = AtomicU32::new(0);
+        let server = Mock::start(move |request| match request.method == "GET" && requests.fetch_add(1, SeqCst) == 0 {
+            true => Reply::error(busy, "", "").with("X-RateLimit-Remaining", "0").with("X-RateLimit-Reset", "1"),
+            false => Reply::object("rows"),
+        });
+        assert_eq!(cat(&Node::with_config("retry_for = '30s'"), &server, "f").ok(), "rows", "{busy}");
+    }
+}
+
+#[test]
+fn a_comma_in_a_query_is_part_of_the_url() {
+    let (node, server) = (Node::start(), Mock::start(|request| Reply::object(&request.target)));
+    node.write("local", " and more");
+    let run = format!("sidefs run --files '{}/rows?columns=a,b#f,local' -- cat f local", server.endpoint);
+    assert_eq!(node.sh(&run).ok(), "/rows?columns=a,b and more");
 }

@@ -10,6 +10,7 @@ mod hadoop_federation;
 mod hadoop_secure_tests;
 mod hadoop_site_files;
 mod hadoop_tests;
+mod http_replicas;
 mod http_tests;
 mod output;
 mod policy;

@@ -70,11 +70,7 @@ impl Request {
 
 impl Reply {
     pub fn ok(body: &str) -> Self {
-        Self::with_status(200, body)
-    }
-
-    pub fn with_status(status: u16, body: &str) -> Self {
-        Self { status, headers: Vec::new(), body: body.to_owned() }
+        Self { status: 200, headers: vec![("Content-Length", body.len().to_string())], body: body.to_owned() }
     }
 
     /// The whole of a small object.
@@ -84,11 +80,30 @@ impl Reply {
 
     /// `more` is further XML inside the error.
     pub fn error(status: u16, code: &str, more: &str) -> Self {
-        Self::with_status(status, &format!("<?xml version=\"1.0\"?>\n<Error><Code>{code}</Code>{more}</Error>"))
+        Self::ok(&format!("<?xml version=\"1.0\"?>\n<Error><Code>{code}</Code>{more}</Error>")).status(status)
     }
 
-    pub fn with_status(self, status: u16) -> Self {
+    /// What `request` asks for of `content`, from a server that takes ranges.
+    pub fn range_of(content: &str, request: &Request) -> Self {
+        let Some((first, last)) = request.header("range").trim_start_matches("bytes=").split_once('-') else {
+            return Self::ok(content).with("Accept-Ranges", "bytes");
+        };
+        let part = Self::ok(&content[first.parse().unwrap()..=last.parse().unwrap()]).status(206);
+        part.with("Content-Range", &format!("bytes {first}-{last}/{}", content.len()))
+    }
+
+    pub fn status(self, status: u16) -> Self {
         Self { status, ..self }
+    }
+
+    /// Its body is already in chunks, and no length is stated.
+    pub fn chunked(self) -> Self {
+        self.without("Content-Length").with("Transfer-Encoding", "chunked")
+    }
+
+    pub fn without(mut self, name: &str) -> Self {
+        self.headers.retain(|(found, _)| *found != name);
+        self
     }
 
     pub fn with(mut self, name: &'static str, value: &str) -> Self {
@@ -98,9 +113,8 @@ impl Reply {
 
     fn write(&self, mut stream: &TcpStream, head: bool) -> std::io::Result<()> {
         let headers: String = self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-        let (status, length, body) = (self.status, self.body.len(), if head { "" } else { &self.body });
-        let reply =
-            format!("HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {length}\r\n{headers}\r\n{body}");
+        let (status, body) = (self.status, if head { "" } else { &self.body });
+        let reply = format!("HTTP/1.1 {status} X\r\nConnection: close\r\n{headers}\r\n{body}");
         stream.write_all(reply.as_bytes())
     }
 }

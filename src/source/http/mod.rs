@@ -4,11 +4,13 @@
 
 mod batch;
 mod clients;
+mod login;
 mod overload;
+mod replicas;
 mod sign_in;
+mod way;
 
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
@@ -16,17 +18,18 @@ use std::time::{Duration, SystemTime};
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
-use reqwest::{Method, Response, StatusCode, header};
-use url::Url;
+use reqwest::{Method, RequestBuilder, Response, StatusCode, header};
+use url::{Origin, Url};
 
 pub use self::batch::as_batch;
 pub use self::clients::{Clients, OriginId, Route, transport_fault};
 pub use self::overload::Load;
-use super::{Body, Probe, Settings, Source};
-use crate::error::{Cause, During, Fault, Outlook, Result};
-use crate::resource::{Version, decode_path};
+use self::replicas::Wanted;
+use self::way::Way;
+use super::{Body, Probe, Settings, Source, unsteady};
+use crate::error::{Cause, Fault, Outlook, Result};
+use crate::resource::Version;
 
-const MAX_REDIRECTS: usize = 10;
 /// A whole-second time younger than this could hide a second write.
 const SETTLED_AFTER: Duration = Duration::from_secs(2);
 /// A bare connection only spares a request, so it is not waited for long.
@@ -36,8 +39,12 @@ pub struct Http {
     url: Url,
     clients: Arc<Clients>,
     settings: Arc<Settings>,
-    /// Where the redirects last ended, so that each range does not pay for them again.
-    target: Mutex<Option<Url>>,
+    /// Where the versions that were last asked for have been found.
+    ways: Mutex<Vec<(Version, Way)>>,
+    /// The origin on the way that has asked for a bearer token.
+    wants_token: Mutex<Option<Origin>>,
+    /// A pinned version has answered after another one did.
+    has_replicas: AtomicBool,
     refuses_head: AtomicBool,
     needs_netrc: AtomicBool,
     /// A redirect has at some time led to another scheme, host or port.
@@ -45,11 +52,36 @@ pub struct Http {
 }
 
 /// What one request asks for, at each URL on its way.
+#[derive(Clone, Default)]
 struct Ask<'a> {
     method: Method,
     range: Option<&'a Range<u64>>,
     /// Its purpose is to learn the version, so no cache may answer.
     check: bool,
+    /// It goes straight to where this version was last found.
+    way_to: Option<&'a Version>,
+    /// It closes its connection, so that the next request may reach another replica.
+    moves_on: bool,
+}
+
+impl<'a> Ask<'a> {
+    fn by_way_to(version: &'a Version) -> Self {
+        Self { way_to: Some(version), ..Self::default() }
+    }
+
+    /// For a request that has been answered with the wrong version.
+    fn elsewhere() -> Self {
+        Self { check: true, moves_on: true, ..Self::default() }
+    }
+
+    fn add_to(&self, request: RequestBuilder) -> RequestBuilder {
+        let mut request = for_bytes(request, self.range);
+        if self.check {
+            // A caching proxy must ask the origin.
+            request = request.header(header::CACHE_CONTROL, "max-age=0");
+        }
+        if self.moves_on { request.header(header::CONNECTION, "close") } else { request }
+    }
 }
 
 impl Http {
@@ -58,140 +90,61 @@ impl Http {
             url,
             clients,
             settings,
-            target: Mutex::default(),
+            ways: Mutex::default(),
+            wants_token: Mutex::default(),
+            has_replicas: false.into(),
             refuses_head: false.into(),
             needs_netrc: false.into(),
             has_left_origin: false.into(),
         }
     }
 
-    /// Asks as a stranger first, since what a stranger is given may be public, and then with the netrc login.
-    async fn request(&self, ask: &Ask<'_>) -> Result<Response> {
-        let (target, with_netrc) = (self.target.lock().clone(), self.needs_netrc.load(Ordering::Relaxed));
-        if let Some(target) = target {
-            // A signed redirect expires, so trouble there sends us back to the start. Overload does not, since the way
-            // would lead to the same server, which has just asked to be left alone.
-            match self.follow(target, ask, with_netrc, &mut Vec::new()).await {
-                Ok(response) if response.status().is_success() || Load::of(&response) != Load::Unknown => {
-                    return Ok(response);
-                }
-                _ => *self.target.lock() = None,
-            }
+    /// The range that is asked for, or the whole file from a server that cannot send that range.
+    async fn get(&self, ask: Ask<'_>) -> Result<Response> {
+        let response = self.request(&ask).await?;
+        if ask.range.is_none_or(|range| !fails_at_range(&response, range)) {
+            return delivered(response);
         }
-        let mut visited = Vec::new();
-        let mut answer = self.follow(self.url.clone(), ask, with_netrc, &mut visited).await;
-        let logs_in = !with_netrc && turns_away(&answer) && visited.iter().any(|url| self.netrc_login(url).is_some());
-        if logs_in {
-            answer = self.follow(self.url.clone(), ask, true, &mut visited).await;
-        }
-        if answer.as_ref().is_ok_and(|response| response.status().is_success()) {
-            self.needs_netrc.fetch_or(logs_in, Ordering::Relaxed);
-            *self.target.lock() = visited.pop().filter(|last| *last != self.url);
-        }
-        answer
-    }
-
-    /// Adds each URL that it asks to `visited`.
-    async fn follow(&self, mut url: Url, ask: &Ask<'_>, with_netrc: bool, visited: &mut Vec<Url>) -> Result<Response> {
-        for _ in 0..=MAX_REDIRECTS {
-            visited.push(url.clone());
-            let response = self.send(&url, ask, with_netrc).await?;
-            let Some(location) = text(&response, header::LOCATION).filter(|_| response.status().is_redirection())
-            else {
-                return sign_in::screen(&self.url, &url, response).await;
-            };
-            let next = url.join(&location).map_err(|error| Fault::other(format!("an invalid redirect: {error}")))?;
-            if next.scheme() != "https" && next.scheme() != url.scheme() {
-                let (from, to) = (url.scheme(), next.scheme());
-                return Err(Fault::other(format!("the server redirects from `{from}` to `{to}`, which is not safe")));
-            }
-            self.settings.policy.check(&next).during(|| "the server redirects")?;
-            self.has_left_origin.fetch_or(next.origin() != self.url.origin(), Ordering::Relaxed);
-            url = next;
-        }
-        Err(Fault::other(format!("the server redirected more than {MAX_REDIRECTS} times")))
-    }
-
-    async fn send(&self, url: &Url, ask: &Ask<'_>, with_netrc: bool) -> Result<Response> {
-        let Ask { method, range, check } = ask;
-        let mut anonymous = url.clone();
-        let _ = (anonymous.set_username(""), anonymous.set_password(None));
-        let mut request = self
-            .clients
-            .for_url(url, Route::Usual, None)?
-            .request(method.clone(), anonymous)
-            .header(header::ACCEPT_ENCODING, "identity");
-        if let Some((user, password)) = self.login(url, with_netrc) {
-            request = request.basic_auth(user, Some(password));
-        }
-        if let Some(range) = range {
-            request = request.header(header::RANGE, format!("bytes={}-{}", range.start, range.end - 1));
-        }
-        if *check {
-            // A caching proxy must ask the origin.
-            request = request.header(header::CACHE_CONTROL, "max-age=0");
-        }
-        self.clients.send(request).await
-    }
-
-    /// The declared URL's user info goes only to its own origin.
-    fn login(&self, url: &Url, with_netrc: bool) -> Option<(String, String)> {
-        let decoded = |part: &str| String::from_utf8_lossy(&decode_path(part)).into_owned();
-        let upgraded = url.host() == self.url.host() && url.port().or(self.url.port()).is_none();
-        let holder = if url.origin() == self.url.origin() || upgraded { &self.url } else { url };
-        if !holder.username().is_empty() || holder.password().is_some() {
-            return Some((decoded(holder.username()), decoded(holder.password().unwrap_or_default())));
-        }
-        with_netrc.then(|| self.netrc_login(url)).flatten()
-    }
-
-    /// The file is read each time, since it may be renewed.
-    fn netrc_login(&self, url: &Url) -> Option<(String, String)> {
-        let path = std::env::var_os("NETRC").map(PathBuf::from);
-        let path = path.or_else(|| Some(PathBuf::from(std::env::var_os("HOME")?).join(".netrc")));
-        let path = path.filter(|_| !self.settings.anonymous)?;
-        let login = netrc::Netrc::from_file(&path).ok()?.hosts.remove(url.host_str()?)?;
-        Some((login.login, login.password))
+        drop(response);
+        delivered(self.request(&Ask { range: None, ..ask }).await?)
     }
 
     /// The headers of the resource, from HEAD or, where that is refused as on a presigned URL, a one-byte GET.
-    async fn headers(&self) -> Result<Response> {
+    async fn headers(&self, ask: Ask<'_>) -> Result<Response> {
+        let ask = Ask { check: true, ..ask };
         if !self.refuses_head.load(Ordering::Relaxed) {
+            // A server that compresses may state the length of the body that HEAD does not have.
             let complete = |response: &Response| {
                 response.status().is_success()
                     && version_of(response).size.is_some_and(|size| size > 0)
+                    && !is_encoded(response)
                     && !sign_in::is_suspect(&self.url, response)
             };
-            match self.request(&Ask { method: Method::HEAD, range: None, check: true }).await {
-                Ok(response) if complete(&response) || is_unavailable(&response) => return successful(response),
-                // Some servers hang up on a HEAD.
-                Err(fault) if fault.cause != Cause::Transient || fault.outlook == Outlook::Unreachable => {
-                    return Err(fault);
-                }
+            match self.request(&Ask { method: Method::HEAD, ..ask.clone() }).await {
+                Ok(response) if complete(&response) || is_unavailable(&response) => return delivered(response),
+                // Some servers hang up on a HEAD, and single sign-on may lead it astray or in circles.
+                Err(fault) if fault.outlook == Outlook::Unreachable => return Err(fault),
                 _ => {}
             }
         }
-        let mut response = self.request(&Ask { method: Method::GET, range: Some(&(0..1)), check: true }).await?;
-        // An empty file has no first byte, and one byte does not show whether a page is for signing in.
-        if response.status() == StatusCode::RANGE_NOT_SATISFIABLE
-            || response.status() == StatusCode::PARTIAL_CONTENT && sign_in::is_suspect(&self.url, &response)
-        {
-            response = self.request(&Ask { method: Method::GET, range: None, check: true }).await?;
+        let mut response = self.get(Ask { range: Some(&(0..1)), ..ask.clone() }).await?;
+        // One byte does not show whether a page is for signing in.
+        if is_partial(&response) && sign_in::is_suspect(&self.url, &response) {
+            drop(response);
+            response = self.get(ask).await?;
         }
-        self.refuses_head.store(response.status().is_success(), Ordering::Relaxed);
-        successful(response)
+        self.refuses_head.store(true, Ordering::Relaxed);
+        Ok(response)
     }
 }
 
 #[async_trait]
 impl Source for Http {
     async fn probe(&self) -> Result<Probe> {
-        *self.target.lock() = None;
-        let response = self.headers().await?;
-        let version = version_of(&response);
-        let now = date(&response, header::DATE).unwrap_or_else(SystemTime::now);
-        let settled = date(&response, header::LAST_MODIFIED)
-            .is_some_and(|modified| now.duration_since(modified).is_ok_and(|age| age >= SETTLED_AFTER));
+        let response = self.headers(Ask::default()).await?;
+        let validated = has_strong_etag(&version_of(&response)) || is_settled(&response);
+        let version = if validated { version_of(&response) } else { version_of(&response).unsettled() };
+        self.remember_way(&version, &response);
         let private_because = if !self.url.username().is_empty() || self.url.password().is_some() {
             Some("its URL has user info")
         } else if self.url.query().is_some() {
@@ -204,8 +157,8 @@ impl Source for Http {
             is_same_for_all: private_because.is_none()
                 && !self.has_left_origin.load(Ordering::Relaxed)
                 && !sign_in::is_page(&response),
-            validated: has_strong_etag(&version) || settled,
-            ranges: response.status() == StatusCode::PARTIAL_CONTENT
+            validated,
+            ranges: is_partial(&response)
                 || text(&response, header::ACCEPT_RANGES).is_some_and(|unit| unit.eq_ignore_ascii_case("bytes")),
             version,
             listing: None,
@@ -221,26 +174,76 @@ impl Source for Http {
     }
 
     async fn read(&self, version: &Version, range: Option<Range<u64>>) -> Result<Body> {
-        let response = self.request(&Ask { method: Method::GET, range: range.as_ref(), check: false }).await?;
-        if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
-            self.confirm(version).await?;
-        }
-        let response = successful(response)?;
+        let response = self.find(version, Wanted::Bytes(range.as_ref())).await?;
         let actual = version_of(&response);
-        version.check_same(&actual)?;
+        // Only its length could show that these are the bytes that were pinned, and not those compressed on the way.
+        if is_encoded(&response) && version.size.is_some() && actual.size.is_none() {
+            return Err(self.disagreement(false, false));
+        }
         let is_atomic =
             has_strong_etag(version) && has_strong_etag(&actual) && is_from_object_store(response.headers());
-        let whole = response.status() != StatusCode::PARTIAL_CONTENT;
-        let start = if whole { Some(0) } else { content_range(&response).map(|(start, _)| start) };
-        let Some(start) = start.filter(|start| *start <= range.map_or(0, |range| range.start)) else {
-            return Err(Fault::other("the server sent a different range than was asked for"));
-        };
-        Ok(Body { start, whole, is_atomic, chunks: response.bytes_stream().map_err(transport_fault).boxed() })
+        body(response, range.as_ref(), is_atomic)
     }
 
     async fn confirm(&self, version: &Version) -> Result<()> {
-        version.check_proven(&version_of(&self.headers().await?))
+        match self.find(version, Wanted::Proof).await {
+            // Such a version is read from one response anyway.
+            Err(fault) if fault == unsteady() && version.is_unsettled() => Ok(()),
+            found => found.map(drop),
+        }
     }
+}
+
+/// Asks for `range` of the bytes as they are stored, or for all of them.
+pub(super) fn for_bytes(request: RequestBuilder, range: Option<&Range<u64>>) -> RequestBuilder {
+    let request = request.header(header::ACCEPT_ENCODING, "identity");
+    match range {
+        Some(range) => request.header(header::RANGE, format!("bytes={}-{}", range.start, range.end - 1)),
+        None => request,
+    }
+}
+
+/// The bytes of a successful answer to a request for `range`.
+pub(super) fn body(response: Response, range: Option<&Range<u64>>, is_atomic: bool) -> Result<Body> {
+    let Some(start) = first_byte(&response).filter(|start| *start <= range.map_or(0, |range| range.start)) else {
+        return Err(Fault::other("the server sent a different range than was asked for"));
+    };
+    let whole = !is_partial(&response);
+    Ok(Body { start, whole, is_atomic, chunks: response.bytes_stream().map_err(transport_fault).boxed() })
+}
+
+/// Whether the server rejects the range or sends another, so that a request without one may fare better. An empty file
+/// has no first byte, and some servers take none of the ranges that they advertise.
+fn fails_at_range(response: &Response, range: &Range<u64>) -> bool {
+    matches!(response.status().as_u16(), 400 | 405 | 406 | 416 | 501)
+        || response.status().is_success() && first_byte(response).is_none_or(|start| start > range.start)
+}
+
+fn first_byte(response: &Response) -> Option<u64> {
+    if is_partial(response) { content_range(response).map(|(start, _)| start) } else { Some(0) }
+}
+
+/// Some proxies and scripts send a range with the status 200. Others leave its header on the whole file.
+fn is_partial(response: &Response) -> bool {
+    let is_less =
+        |(_, size): (u64, Option<u64>)| stated_length(response).zip(size).is_some_and(|(sent, all)| sent < all);
+    response.status() == StatusCode::PARTIAL_CONTENT || content_range(response).is_some_and(is_less)
+}
+
+fn stated_length(response: &Response) -> Option<u64> {
+    text(response, header::CONTENT_LENGTH)?.parse().ok()
+}
+
+fn is_encoded(response: &Response) -> bool {
+    let is_compression = |name: &str| ["gzip", "x-gzip", "br", "zstd", "deflate"].contains(&name.trim());
+    text(response, header::CONTENT_ENCODING).is_some_and(|names| names.to_lowercase().split(',').any(is_compression))
+}
+
+/// Whether the answer states a time that a further write would change.
+fn is_settled(response: &Response) -> bool {
+    let now = date(response, header::DATE).unwrap_or_else(SystemTime::now);
+    date(response, header::LAST_MODIFIED)
+        .is_some_and(|modified| now.duration_since(modified).is_ok_and(|age| age >= SETTLED_AFTER))
 }
 
 /// Whether the answer is about the server and not about the request, so that another method would fare no better.
@@ -254,15 +257,6 @@ fn is_from_object_store(headers: &header::HeaderMap) -> bool {
     headers.contains_key("x-amz-request-id")
         || headers.contains_key("x-goog-generation")
         || headers.get("x-ms-blob-type").is_some_and(|kind| kind == "BlockBlob")
-}
-
-/// Whether a login might get a better answer. Forges tell strangers that a private file does not exist.
-fn turns_away(answer: &Result<Response>) -> bool {
-    match answer {
-        Ok(response) => matches!(response.status().as_u16(), 401 | 403 | 404) || sign_in::is_page(response),
-        // The way to a sign-in page may itself be forbidden, or never end.
-        Err(fault) => fault.cause != Cause::Transient,
-    }
 }
 
 /// Whether the ETag says more than the time and size do. A weak one promises the same meaning but not the same bytes,
@@ -283,23 +277,33 @@ fn date(response: &Response, name: header::HeaderName) -> Option<SystemTime> {
 /// The first byte of a partial response, and the size of the whole if it is stated.
 fn content_range(response: &Response) -> Option<(u64, Option<u64>)> {
     let value = text(response, header::CONTENT_RANGE)?;
-    let (range, size) = value.strip_prefix("bytes ")?.split_once('/')?;
+    // Some servers leave out the unit, or write it as in a request.
+    let (range, size) = value.trim_start_matches("bytes").trim_start_matches([' ', '=']).split_once('/')?;
     Some((range.split_once('-')?.0.trim().parse().ok()?, size.trim().parse().ok()))
 }
 
 fn version_of(response: &Response) -> Version {
-    let size = match response.status() {
-        StatusCode::PARTIAL_CONTENT => content_range(response).and_then(|(_, size)| size),
-        _ => text(response, header::CONTENT_LENGTH).and_then(|length| length.parse().ok()),
-    };
+    let size =
+        if is_partial(response) { content_range(response).and_then(|(_, size)| size) } else { stated_length(response) };
     let mtime = date(response, header::LAST_MODIFIED).and_then(|time| time.try_into().ok());
     Version { size, mtime, whole_seconds: true, etag: text(response, header::ETAG), stamp: None }
+}
+
+/// As [`successful`], and a refusal names the login that was tried.
+fn delivered(response: Response) -> Result<Response> {
+    let login = matches!(response.status().as_u16(), 401 | 403).then(|| Way::login_of(&response));
+    successful(response).map_err(|fault| match login {
+        Some(login) => Fault { message: format!("{fault}, when asked with {login}"), ..fault },
+        None => fault,
+    })
 }
 
 fn successful(response: Response) -> Result<Response> {
     let status = response.status();
     let (cause, what) = match status.as_u16() {
         200 | 203 | 206 => return Ok(response),
+        202 => (Cause::Transient, "the server is still preparing the file"),
+        403 if Load::of(&response) != Load::Unknown => (Cause::Transient, "the server's rate limit is used up"),
         401 | 403 | 407 => (Cause::Refused, "the server refused access"),
         404 | 410 => (Cause::Missing, "the source does not exist"),
         408 | 425 | 429 | 500 | 502..=599 => (Cause::Transient, "the server failed"),

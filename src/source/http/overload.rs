@@ -26,6 +26,8 @@ impl Load {
     fn read(status: StatusCode, headers: &HeaderMap) -> Self {
         let wait = match status.as_u16() {
             429 | 503 => Some(retry_after(headers).or_else(|| end_of_limit(headers)).unwrap_or_default()),
+            // GitHub answers so when a limit is used up. A true refusal may state limits too, but with some left.
+            403 => retry_after(headers).or_else(|| value(headers, "x-ratelimit-remaining").and(end_of_limit(headers))),
             408 | 500..=599 => retry_after(headers),
             _ => None,
         };
