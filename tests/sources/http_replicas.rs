@@ -19,8 +19,8 @@ struct Replicas {
 }
 
 impl Replicas {
-    fn start(count: usize, content: &[u8]) -> Self {
-        let (listener, origins) = (TcpListener::bind("127.0.0.1:0").unwrap(), (0..count).map(|_| Origin::start()));
+    fn start(count: usize, quirks: Quirks, content: &[u8]) -> Self {
+        let (listener, origins) = (TcpListener::bind("127.0.0.1:0").unwrap(), (0..count).map(|_| Origin::with(quirks)));
         let replicas = Self { origins: origins.collect(), url: format!("http://{}/f", listener.local_addr().unwrap()) };
         let address = |origin: &Origin| url::Url::parse(&origin.url("")).unwrap().authority().to_owned();
         let addresses: Vec<String> = replicas.origins.iter().map(address).collect();
@@ -46,6 +46,11 @@ impl Replicas {
         let time = SystemTime::UNIX_EPOCH + Duration::from_secs(1_600_000_000 + VERSIONS.fetch_add(1, SeqCst));
         File::open(self.origins[index].path("f")).unwrap().set_modified(time).unwrap();
     }
+}
+
+/// With these, each request reaches another replica.
+fn closing() -> Quirks {
+    Quirks { header: Some("Connection: close"), ..Quirks::default() }
 }
 
 fn text(seed: u64) -> String {
@@ -78,7 +83,7 @@ fn read(node: &Node, options: &str) -> Vec<u8> {
 #[test]
 fn replicas_with_their_own_validators_are_read_with_and_without_a_pin() {
     let (node, content) = (Node::start(), random_bytes(SIZE, 1));
-    let replicas = Replicas::start(3, &content);
+    let replicas = Replicas::start(3, Quirks::default(), &content);
     assert!(read(&node, &format!("--files {}", replicas.url)) == content);
     for options in ["", "--checksum"] {
         // A private copy is probed over another connection than the manifest was.
@@ -90,7 +95,7 @@ fn replicas_with_their_own_validators_are_read_with_and_without_a_pin() {
 
 #[test]
 fn replicas_that_really_differ_are_never_blended() {
-    let (node, replicas) = (Node::start(), Replicas::start(2, &vec![b'A'; SIZE]));
+    let (node, replicas) = (Node::start(), Replicas::start(2, closing(), &vec![b'A'; SIZE]));
     replicas.put(1, &vec![b'B'; SIZE]);
     let seen = read(&node, &format!("--files {}", replicas.url));
     assert!(seen.len() == SIZE && seen.iter().all(|byte| *byte == seen[0]));
@@ -98,7 +103,7 @@ fn replicas_that_really_differ_are_never_blended() {
 
 #[test]
 fn a_change_on_all_replicas_is_a_change() {
-    let (node, replicas) = (Node::start(), Replicas::start(2, b"old"));
+    let (node, replicas) = (Node::start(), Replicas::start(2, closing(), b"old"));
     let workdir = node.create(&format!("--files {}", replicas.url));
     node.sh(&format!("sidefs manifest --files {} > m.json", replicas.url)).ok();
     (0..2).for_each(|index| replicas.put(index, b"new"));
@@ -150,7 +155,9 @@ fn an_equal_strong_etag_overrules_the_time() {
     let (server, url) =
         counting(|_, count| Reply::ok("rows").with("ETag", "\"1\"").with("Last-Modified", &long_ago(count)));
     let run = format!("sidefs manifest --files {url} > m.json; sidefs run --manifest m.json -- cat f");
-    assert_eq!(Node::start().sh(&run).ok(), "rows");
+    let node = Node::start();
+    assert_eq!(node.sh(&format!("{run}; sidefs run --files {url} -- cat f")).ok(), "rowsrows");
+    assert_eq!(node.resources().len(), 1);
     assert!(server.seen().iter().all(|request| request.header("connection").is_empty()), "it asked again");
 }
 
@@ -216,7 +223,7 @@ fn a_head_with_the_wrong_length_is_not_believed_twice() {
 #[test]
 fn a_fetch_stays_with_its_mirror_when_another_container_is_sent_elsewhere() {
     let (node, redirector, content) = (Node::start(), Origin::start(), random_bytes(SIZE, 5));
-    let (mirrors, chosen) = (Replicas::start(2, &content), Arc::new(AtomicUsize::new(0)));
+    let (mirrors, chosen) = (Replicas::start(2, Quirks::default(), &content), Arc::new(AtomicUsize::new(0)));
     let (targets, choice) = ([0, 1].map(|index| mirrors.origins[index].url("f")), chosen.clone());
     redirector.intercept(move |_| Some(Trouble::Redirect(targets[choice.load(SeqCst)].clone())));
     let options = format!("--fetch demand --files {}", redirector.url("f"));
