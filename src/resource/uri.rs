@@ -1,5 +1,6 @@
 //! `URI#name` as people type it.
 
+use std::borrow::Cow;
 use std::path::{Component, Path, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
@@ -129,17 +130,27 @@ pub fn redacted(url: &Url) -> String {
 
 /// The last part of the path, if it can be a file name.
 pub fn source_name(url: &Url) -> Option<String> {
-    let segment = url.path_segments()?.rfind(|segment| !segment.is_empty())?;
+    let path = with_version_apart(url);
+    let is_version = |segment: &str| url.scheme() == "oci" && segment.starts_with([':', '@']);
+    let segment = path.rsplit('/').find(|segment| !segment.is_empty() && !is_version(segment))?;
     let decoded = percent_decode_str(segment).decode_utf8_lossy();
     let name = decoded.rsplit('/').next()?;
     super::name::check_entry(name).is_ok().then(|| name.to_owned())
+}
+
+/// The path, in which an artifact's tag or digest is a part of its own: `/name/:tag/file`.
+fn with_version_apart(url: &Url) -> Cow<'_, str> {
+    match url.path().find([':', '@']).filter(|_| url.scheme() == "oci") {
+        Some(at) => format!("{}/{}", &url.path()[..at], &url.path()[at..]).into(),
+        None => url.path().into(),
+    }
 }
 
 /// Whether `url` lies under `prefix`. Whole segments are compared, so `/data` is no prefix of `/database`. A prefix
 /// without a host matches every host.
 pub fn is_under(url: &Url, prefix: &Url) -> bool {
     let segments = |url: &Url| -> Vec<Vec<u8>> {
-        decode_path(url.path())
+        decode_path(&with_version_apart(url))
             .split(|byte| b"/\\".contains(byte))
             .filter(|part| !part.is_empty())
             .map(<[u8]>::to_vec)

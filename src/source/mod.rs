@@ -10,6 +10,7 @@ mod hdfs;
 mod http;
 mod local;
 mod objects;
+mod oci;
 mod original;
 mod proxies;
 mod s3;
@@ -203,7 +204,7 @@ fn not_a_directory(path: &str) -> Fault {
 
 fn read_only(purpose: Purpose) -> Fault {
     let verb = if purpose == Purpose::Staging { "staged on" } else { "written to" };
-    Fault::other(format!("files cannot be {verb} an `http:` or `https:` source"))
+    Fault::other(format!("files cannot be {verb} a web server or a registry"))
         .hint("Use a local path, or one of `file`, `hdfs`, `(s)webhdfs`, `s3`, `gs`, `abfs(s)` and `az`")
 }
 
@@ -219,6 +220,7 @@ pub struct Sources {
     clusters: hdfs::Clusters,
     web_clusters: webhdfs::Clusters,
     pub clients: Arc<http::Clients>,
+    repositories: oci::Repositories,
     web: Mutex<HashMap<Url, Arc<http::Http>>>,
 }
 
@@ -231,6 +233,7 @@ impl Sources {
             clusters: Default::default(),
             web_clusters: Default::default(),
             clients,
+            repositories: Default::default(),
             web: Mutex::default(),
             settings,
         }
@@ -256,10 +259,11 @@ impl Sources {
             "s3" | "s3a" | "s3n" => self.buckets.open(&s3::VENDOR, url),
             "gs" => self.buckets.open(&gcs::VENDOR, url),
             "abfs" | "abfss" | "az" => self.buckets.open(&azure::VENDOR, url),
+            "oci" => self.repositories.open(url, &self.settings, &self.clients),
             "hdfs" => self.clusters.open(url, &self.settings),
             "webhdfs" | "swebhdfs" => self.web_clusters.open(url, &self.settings, &self.clients),
             scheme => Err(Fault::other(format!("the scheme `{scheme}` is not supported")).hint(
-                "Use a local path, or one of `file`, `http(s)`, `hdfs`, `(s)webhdfs`, `s3`, `gs`, `abfs(s)` and `az`",
+                "Use a local path, or one of `file`, `http(s)`, `hdfs`, `(s)webhdfs`, `oci`, `s3`, `gs`, `abfs(s)` and `az`",
             )),
         }
     }

@@ -50,6 +50,19 @@ pub(super) const PATH_VARIABLES: [&str; 14] = [
     "AWS_WEB_IDENTITY_TOKEN_FILE",
 ];
 
+/// Where the logins for registries are, and what their credential helpers need. Tasks that differ in these cannot share
+/// a worker, so only a job with an `oci:` source passes them on.
+const REGISTRY_VARIABLES: [&str; 8] = [
+    "DOCKER_CONFIG",
+    "REGISTRY_AUTH_FILE",
+    "XDG_RUNTIME_DIR",
+    "PATH",
+    "CLOUDSDK_CONFIG",
+    "DBUS_SESSION_BUS_ADDRESS",
+    "GNUPGHOME",
+    "PASSWORD_STORE_DIR",
+];
+
 /// Equal identities share their workers. Not `Debug`: the environment holds credentials.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
@@ -76,7 +89,7 @@ pub struct Access {
 impl Identity {
     /// Keeps only known variables: a worker starts as root, where the likes of `LD_PRELOAD` would take the node.
     pub fn new(uid: u32, gid: u32, groups: Vec<u32>, mut environment: BTreeMap<String, String>) -> Self {
-        environment.retain(|name, _| is_passed_on(name) || name == "PATH");
+        environment.retain(|name, _| is_passed_on(name) || REGISTRY_VARIABLES.contains(&&**name));
         Self { uid, gid, groups, environment, properties: BTreeMap::new(), anonymous: false, is_fetch_user: false }
     }
 
@@ -125,6 +138,16 @@ impl From<Identity> for Access {
     fn from(identity: Identity) -> Self {
         Self { identity: Arc::new(identity), root: None }
     }
+}
+
+/// This process's variables that bear on logging in to a registry, with the paths of its logins made absolute.
+pub fn registry_variables() -> impl Iterator<Item = (String, String)> {
+    REGISTRY_VARIABLES.into_iter().filter_map(|name| {
+        let value = std::env::var_os(name)?;
+        let is_path = matches!(name, "DOCKER_CONFIG" | "REGISTRY_AUTH_FILE");
+        let value = if is_path { std::path::absolute(value).ok()?.into() } else { value };
+        Some((name.to_owned(), value.into_string().ok()?))
+    })
 }
 
 fn is_passed_on(name: &str) -> bool {

@@ -15,9 +15,10 @@ use crate::sys::by_descriptor;
 
 const TICKET_VARIABLE: &str = "KRB5CCNAME";
 /// These may hold paths too: several of them, or one after a type such as `FILE:`.
-const OTHER_VARIABLES: [&str; 4] = ["HOME", TICKET_VARIABLE, "KRB5_CONFIG", "SSL_CERT_DIR"];
+const OTHER_VARIABLES: [&str; 7] =
+    ["HOME", TICKET_VARIABLE, "KRB5_CONFIG", "SSL_CERT_DIR", "DOCKER_CONFIG", "REGISTRY_AUTH_FILE", "XDG_RUNTIME_DIR"];
 /// What is read under the directories among those paths. A job may have mounted just one of these.
-const FILES_BENEATH: [&str; 10] = [
+const FILES_BENEATH: &[&str] = &[
     "/.netrc",
     "/.aws/config",
     "/.aws/credentials",
@@ -28,6 +29,10 @@ const FILES_BENEATH: [&str; 10] = [
     "/hdfs-site.xml",
     "/etc/hadoop/core-site.xml",
     "/etc/hadoop/hdfs-site.xml",
+    "/.docker/config.json",
+    "/config.json",
+    "/containers/auth.json",
+    "/.config/containers/auth.json",
 ];
 
 /// A requester's root directory. Those of the processes of one job are equal, so that they share a worker.

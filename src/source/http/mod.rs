@@ -23,9 +23,11 @@ use url::{Origin, Url};
 
 pub use self::batch::as_batch;
 pub use self::clients::{Clients, OriginId, Route, transport_fault};
+pub(super) use self::login::challenge;
 pub use self::overload::Load;
 use self::replicas::Wanted;
 use self::way::Way;
+pub(super) use self::way::{MAX_REDIRECTS, redirect_target, too_many_redirects};
 use super::{Body, Probe, Settings, Source, unsteady};
 use crate::error::{Cause, Fault, Outlook, Result};
 use crate::resource::Version;
@@ -282,7 +284,7 @@ fn content_range(response: &Response) -> Option<(u64, Option<u64>)> {
     Some((range.split_once('-')?.0.trim().parse().ok()?, size.trim().parse().ok()))
 }
 
-fn version_of(response: &Response) -> Version {
+pub(super) fn version_of(response: &Response) -> Version {
     let size =
         if is_partial(response) { content_range(response).and_then(|(_, size)| size) } else { stated_length(response) };
     let mtime = date(response, header::LAST_MODIFIED).and_then(|time| time.try_into().ok());
@@ -298,7 +300,7 @@ fn delivered(response: Response) -> Result<Response> {
     })
 }
 
-fn successful(response: Response) -> Result<Response> {
+pub(super) fn successful(response: Response) -> Result<Response> {
     let status = response.status();
     let (cause, what) = match status.as_u16() {
         200 | 203 | 206 => return Ok(response),
