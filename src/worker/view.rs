@@ -86,7 +86,7 @@ fn path_under(root: &OwnedFd, path: &str) -> String {
     let is_alike = |name: &&str| {
         file_at(&format!("{theirs}{name}")).is_none_or(|file| Some(file) == file_at(&format!("{path}{name}")))
     };
-    if !path.starts_with('/') || file_at(path).is_some() && [""].iter().chain(&FILES_BENEATH).all(is_alike) {
+    if !path.starts_with('/') || file_at(path).is_some() && [""].iter().chain(FILES_BENEATH).all(is_alike) {
         path.to_owned()
     } else {
         theirs
