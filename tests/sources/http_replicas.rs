@@ -213,6 +213,16 @@ fn what_a_stale_cache_or_a_compressing_proxy_sends_is_not_the_pinned_file() {
 }
 
 #[test]
+fn a_head_from_a_stale_cache_does_not_hide_a_change() {
+    let (_server, url) = counting(|request, _| match &*request.method {
+        "HEAD" => Reply::ok("old").with("Last-Modified", &long_ago(0)).with("Age", "60"),
+        _ => Reply::object("new"),
+    });
+    let node = Node::start();
+    assert_eq!(errno(fs::read(node.create(&format!("--files {url}")).join("f"))), libc::ESTALE);
+}
+
+#[test]
 fn a_head_with_the_wrong_length_is_not_believed_twice() {
     let (_server, url) = counting(|request, _| Reply::object(if request.method == "HEAD" { "x" } else { "rows" }));
     let (node, run) = (Node::start(), format!("sidefs run --visibility private --files {url} -- cat f"));

@@ -8,6 +8,7 @@
 //! - The same few other versions keep answering. The source has changed.
 //! - Hardly two answers are alike, or only HEAD has the pinned version. The source is then [`unsteady`].
 
+use std::cmp::Ordering::{Greater, Less};
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -56,8 +57,8 @@ impl Http {
                     return Ok(response);
                 }
             };
-            let is_stale = response.headers().contains_key(header::AGE)
-                && actual.mtime.zip(pinned.mtime).is_some_and(|(actual, pinned)| actual < pinned);
+            let order = actual.mtime.zip(pinned.mtime).map(|(actual, pinned)| actual.cmp(&pinned));
+            let (is_stale, is_newer) = (order == Some(Less) && is_cached(&response), order == Some(Greater));
             // A file that is rewritten all the time has ever new validators too, and one response of it may be torn.
             let is_in_flux = actual.mtime.is_some() && !is_settled(&response);
             drop(response);
@@ -76,14 +77,18 @@ impl Http {
                 continue;
             }
             return Err(match wanted {
-                Wanted::Bytes(_) if self.shows_in_headers(pinned).await? => self.disagreement(is_same_size, is_stale),
+                Wanted::Bytes(_) if self.shows_in_headers(pinned, is_newer).await? => {
+                    self.disagreement(is_same_size, is_stale)
+                }
                 _ => change,
             });
         }
     }
 
-    async fn shows_in_headers(&self, pinned: &Version) -> Result<bool> {
-        Ok(compare(pinned, &version_of(&self.headers(Ask::elsewhere()).await?), Wanted::Proof).is_ok())
+    /// A cache's word does not count against a newer file.
+    async fn shows_in_headers(&self, pinned: &Version, has_seen_newer: bool) -> Result<bool> {
+        let response = self.headers(Ask::elsewhere()).await?;
+        Ok(compare(pinned, &version_of(&response), Wanted::Proof).is_ok() && !(has_seen_newer && is_cached(&response)))
     }
 
     /// HEAD has the pinned version and GET has not, as where an artifact store redirects only GET to its storage.
@@ -98,6 +103,10 @@ impl Http {
         Fault::other("the server sends the file with another length or encoding than it had announced")
             .hint("Declare the resource again")
     }
+}
+
+fn is_cached(response: &Response) -> bool {
+    response.headers().contains_key(header::AGE)
 }
 
 /// An equal strong ETag settles it, whatever the times. Proxies add and drop weak ones, so none need be repeated.

@@ -1,7 +1,7 @@
 //! `oci:`, the artifacts in a container registry.
 //!
-//! A probe turns a tag into digests, and each file's version is the digest of its blob. Blobs are read by that alone, so
-//! a tag that moves later changes nothing for a running task.
+//! A probe turns a tag into digests, and each file's version is the digest of its blob. Blobs are read by that alone,
+//! so a tag that moves later changes nothing for a running task.
 //!
 //! The `oci-client` crate is not used, since it makes its own connections and follows redirects unseen. These requests
 //! must obey `allowed_prefixes`, and take their turns at a server that allows few connections.
