@@ -244,7 +244,10 @@ fn is_plain(url: &Url) -> bool {
 /// Fails unless the source is what the declaration's pin says.
 fn check_pin(declaration: &Declaration, probe: &Probe) -> Result<()> {
     check_digest_form(declaration, probe)?;
-    probe.version.check_pin(&if probe.listing.is_some() { directory_pin(declaration) } else { declaration.file_pin() })
+    match probe.listing {
+        Some(_) => probe.version.check_pin(&directory_pin(declaration)),
+        None => declaration.check_file(&probe.version),
+    }
 }
 
 fn check_digest_form(declaration: &Declaration, probe: &Probe) -> Result<()> {

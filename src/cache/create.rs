@@ -96,8 +96,7 @@ impl Cache {
                 }
             };
             record.size = retrying_for(self.config.retry_for, download).await?;
-            crate::resource::Version { size: Some(record.size), ..record.version.clone() }
-                .check_pin(&declaration.file_pin())?;
+            declaration.check_file(&crate::resource::Version { size: Some(record.size), ..record.version.clone() })?;
         }
         if let Some(items) = &listing {
             store_listing(&account, items.clone()).await?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::{Pin, Uri, is_web, name, source_name};
+use super::{Pin, Uri, Version, is_web, name, source_name};
 use crate::error::{Fault, Result};
 use crate::text;
 
@@ -119,6 +119,11 @@ impl Declaration {
     /// What the source of a file must show of the pin.
     pub fn file_pin(&self) -> Pin {
         if is_web(&self.uri.url) { self.pin.on_the_web() } else { self.pin.clone() }
+    }
+
+    /// Fails unless `version` shows that, with a message that has all of the pin.
+    pub fn check_file(&self, version: &Version) -> Result<()> {
+        version.check_pin(&self.file_pin()).or_else(|_| version.check_pin(&self.pin))
     }
 
     pub fn names_an_index(&self) -> bool {
