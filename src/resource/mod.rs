@@ -12,5 +12,7 @@ mod version;
 pub use declaration::{Declaration, FetchMode, INDEX_SUFFIX, Kind, Limits, Namespace, Visibility};
 pub use digest::{DIRECTORY_DIGEST_PREFIX, is_digest};
 pub use list::split_list;
-pub use uri::{Uri, child_url, decode_path, encode_name, has_login, is_under, is_web, redacted, sibling_url, source_name};
+pub use uri::{
+    Uri, child_url, decode_path, encode_name, has_login, is_under, is_web, redacted, sibling_url, source_name,
+};
 pub use version::{Pin, Version, check_digest};
