@@ -73,6 +73,9 @@ pub struct Config {
     /// Whether a cloud's metadata service may be asked for credentials. Absent: only by a node that serves one user.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instance_credentials: Option<bool>,
+    /// It is no setting: the server notes here that the node serves only its owner.
+    #[serde(skip)]
+    pub is_personal: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -126,14 +129,20 @@ impl Default for Config {
             log_format: LogFormat::Text,
             log_level: LogLevel::Info,
             instance_credentials: None,
+            is_personal: false,
         }
     }
 }
 
 impl Config {
     pub fn policy(&self) -> Policy {
-        let instance_credentials = self.instance_credentials == Some(true);
-        Policy { allowed_prefixes: self.allowed_prefixes.clone(), instance_credentials }
+        Policy {
+            allowed_prefixes: self.allowed_prefixes.clone(),
+            // The only user of a node could ask for the machine's role without it.
+            instance_credentials: self.instance_credentials.unwrap_or(self.is_personal),
+            expects_role: self.instance_credentials == Some(true),
+            is_confined: false,
+        }
     }
 
     pub fn memory_bytes(&self) -> u64 {

@@ -39,6 +39,16 @@ fn program(path: &str, role: &str, link: UnixStream) -> Command {
     command
 }
 
+/// Has the command lead a session, which has no terminal, and be killed if the thread that starts it ends.
+pub fn run_in_own_session(command: &mut Command) {
+    let detach = || {
+        rustix::process::setsid()?;
+        Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?)
+    };
+    // SAFETY: between the fork and the exec this makes two system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(detach) };
+}
+
 /// The supplementary groups that the peer had when it connected.
 pub fn peer_groups(stream: &UnixStream) -> io::Result<Vec<u32>> {
     let mut groups = vec![0u32; 64];

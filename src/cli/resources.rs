@@ -12,7 +12,7 @@ use crate::error::{During, Fault, Result};
 use crate::resource::hadoop::Properties;
 use crate::resource::{Declaration, Kind, Visibility, manifest, split_list};
 use crate::source::{Policy, Settings};
-use crate::worker::{credential_environment, registry_variables, site_variables};
+use crate::worker::{credential_environment, login_variables, site_variables};
 use crate::{text, users};
 
 impl Resources {
@@ -58,9 +58,7 @@ impl Resources {
         if job.declarations.iter().any(|it| !matches!(it.uri.url.scheme(), "file" | "http" | "https")) {
             environment.extend(site_variables());
         }
-        if job.declarations.iter().any(|it| it.uri.url.scheme() == "oci") {
-            environment.extend(registry_variables());
-        }
+        environment.extend(login_variables(job.declarations.iter().map(|it| it.uri.url.scheme())));
         let (properties, is_unattended) = (properties.source_settings(), is_unattended());
         Ok((job, control::Owner { user, label: None, app, environment, properties, is_unattended }))
     }

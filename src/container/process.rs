@@ -37,7 +37,7 @@ impl Process {
         *self != Self::UNSEEN && (!self.exists() || Status::of(self.pid).is_none_or(is_doomed))
     }
 
-    pub(super) fn root(&self) -> Option<OwnedFd> {
+    pub fn root(&self) -> Option<OwnedFd> {
         let root = rustix::fs::open(format!("/proc/{}/root", self.pid), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         root.ok().filter(|_| self.exists())
     }

@@ -56,13 +56,17 @@ impl Caller {
             let found = rustix::fs::statx(root, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE);
             !found.is_ok_and(|found| !rustix::fs::FileType::from_raw_mode(found.stx_mode.into()).is_dir())
         });
-        let place = |directory: BorrowedFd<'_>| {
-            let found = rustix::fs::statx(directory, "", AtFlags::EMPTY_PATH, StatxFlags::INO).ok()?;
-            Some((crate::kernel::mount_id(directory)?, found.stx_ino))
-        };
-        let ours = || place(crate::tree::Directory::open("/".as_ref()).ok()?.as_fd());
-        let foreign = root.as_ref().is_some_and(|root| place(root.as_fd()).is_none_or(|it| Some(it) != ours()));
-        self.root = root.filter(|_| foreign).map(Arc::new);
+        self.root = root.filter(|root| !is_our_root(root)).map(Arc::new);
+    }
+
+    /// Whether the caller's root directory or network is not known to be ours. The kernel is asked, since a caller
+    /// may send any root.
+    fn is_confined(&self) -> bool {
+        let network = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/net")).ok();
+        let root = Process::find(self.pid).and_then(|process| process.root());
+        self.root.is_some()
+            || !root.is_some_and(|root| is_our_root(&root))
+            || network(&self.pid.to_string()) != network("self")
     }
 
     /// The account that `--user` names, unless that is the caller's own.
@@ -98,6 +102,9 @@ impl Caller {
             None => (Identity::new(self.uid, self.gid, self.groups.clone(), environment), self.root.clone()),
         };
         identity.properties = properties;
+        if self.shared && self.is_confined() {
+            identity.confine();
+        }
         let (user, awaited) = (namespace_name(identity.uid, label.as_deref())?, Arc::default());
         let access = Access { identity: Arc::new(identity), root };
         Ok(Requester { user, app, awaited, access, is_unattended, contacts: Default::default() })
@@ -155,6 +162,15 @@ fn namespace_name(uid: u32, label: Option<&str>) -> Result<String> {
     let labelled = format!("{own}{}{}", users::LABEL_SEPARATOR, encode_name(label.as_bytes()));
     name::check_entry(&labelled).map_err(|_| Fault::other(format!("The user name `{label}` is too long")))?;
     Ok(labelled)
+}
+
+fn is_our_root(root: &OwnedFd) -> bool {
+    let place = |directory: BorrowedFd<'_>| {
+        let found = rustix::fs::statx(directory, "", AtFlags::EMPTY_PATH, StatxFlags::INO).ok()?;
+        Some((crate::kernel::mount_id(directory)?, found.stx_ino))
+    };
+    let ours = || place(crate::tree::Directory::open("/".as_ref()).ok()?.as_fd());
+    place(root.as_fd()).is_some_and(|it| Some(it) == ours())
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ use crate::container::Containers;
 use crate::control::Service;
 use crate::error::{Fault, Result};
 use crate::fs::{self, Area, Opens, Options, Outcomes, Resources, session};
-use crate::worker::{Identity, credential_environment, site_variables};
+use crate::worker::{Identity, credential_environment, login_variables, site_variables};
 use crate::{users, wire};
 
 /// Long enough that a task's start is over before its resources are flushed.
@@ -109,8 +109,7 @@ pub fn serve() -> Result<()> {
 fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<SupervisorLink>) -> Result<Arc<Service>> {
     let Handover { spec, kernel_init, successor, refuse_resent, drops_pages, keeps_requests } = handover;
     let mut settings: Settings = serde_json::from_value(spec.settings.clone()).map_err(Fault::other)?;
-    // The only user of a node could ask for the machine's role without it.
-    settings.config.instance_credentials = settings.config.instance_credentials.or(Some(!settings.is_shared()));
+    settings.config.is_personal = !settings.is_shared();
     start_logging(&settings.config);
     let [archive_requests, file_requests] = [(); 2].map(|()| descriptors.pop_if(|_| keeps_requests));
     let locks = descriptors.split_off(descriptors.len().min(5));
@@ -202,6 +201,7 @@ pub(super) fn accounts(settings: &Settings) -> Result<(Vec<u32>, Readers)> {
 fn readers(settings: &Settings) -> Result<Readers> {
     let mut environment = credential_environment();
     environment.extend(site_variables());
+    environment.extend(login_variables(["s3", "az"]));
     if !settings.is_shared() {
         let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         return Ok(Readers { anonymous: None, trusted: Identity::new(uid, gid, Vec::new(), environment).into() });

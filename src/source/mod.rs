@@ -12,6 +12,7 @@ mod local;
 mod objects;
 mod oci;
 mod original;
+mod programs;
 mod proxies;
 mod s3;
 mod settings;
@@ -208,9 +209,14 @@ fn read_only(purpose: Purpose) -> Fault {
         .hint("Use a local path, or one of `file`, `hdfs`, `(s)webhdfs`, `s3`, `gs`, `abfs(s)` and `az`")
 }
 
-/// Whether this user's settings name a program that issues credentials, which a worker must find on their `PATH`.
-pub fn names_credential_programs() -> bool {
-    s3::names_a_program() || azure::names_a_program()
+/// Whether this user's settings name a program that issues the credentials for sources with this scheme.
+pub fn names_credential_program(scheme: &str) -> bool {
+    match scheme {
+        "s3" | "s3a" | "s3n" => s3::names_a_program(),
+        "abfs" | "abfss" | "az" => azure::names_a_program(),
+        "oci" => oci::names_a_program(),
+        _ => false,
+    }
 }
 
 /// Opens sources, sharing connections and what was learned about each server.
@@ -226,7 +232,7 @@ pub struct Sources {
 
 impl Sources {
     pub fn new(settings: Settings) -> Self {
-        let clients = Arc::new(http::Clients::new(settings.timeout));
+        let clients = Arc::new(http::Clients::new(settings.timeout, &settings.policy));
         let settings = Arc::new(settings);
         Self {
             buckets: objects::Buckets::new(settings.clone(), clients.clone()),

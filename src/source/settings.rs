@@ -10,13 +10,17 @@ use crate::error::{Cause, Result};
 use crate::resource::hadoop::Properties;
 use crate::resource::{is_under, redacted};
 
-/// What the node's config allows.
+/// What the node allows.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Policy {
     /// Absent: everything.
     pub allowed_prefixes: Option<Vec<Url>>,
     /// Whether a cloud's metadata service may be asked for credentials.
     pub instance_credentials: bool,
+    /// The config itself allows that, which shows that the machine has such a service.
+    pub expects_role: bool,
+    /// The requester has another root directory or network than the node, which a program of theirs would escape.
+    pub is_confined: bool,
 }
 
 impl Policy {

@@ -1,13 +1,13 @@
 //! Whose rights and credentials a source is read with.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::resource::hadoop::{FORWARDED_PREFIX, Properties};
-use crate::source::proxy_variables;
+use crate::source::{names_credential_program, proxy_variables};
 
 const VARIABLES: [&str; 19] = [
     "HADOOP_CONF_DIR",
@@ -50,18 +50,19 @@ pub(super) const PATH_VARIABLES: [&str; 14] = [
     "AWS_WEB_IDENTITY_TOKEN_FILE",
 ];
 
-/// Where the logins for registries are, and what their credential helpers need. Tasks that differ in these cannot share
-/// a worker, so only a job with an `oci:` source passes them on.
-const REGISTRY_VARIABLES: [&str; 8] = [
+/// Where the logins for registries are, and what their credential helpers need.
+const REGISTRY_VARIABLES: [&str; 7] = [
     "DOCKER_CONFIG",
     "REGISTRY_AUTH_FILE",
     "XDG_RUNTIME_DIR",
-    "PATH",
     "CLOUDSDK_CONFIG",
     "DBUS_SESSION_BUS_ADDRESS",
     "GNUPGHOME",
     "PASSWORD_STORE_DIR",
 ];
+
+/// Where the programs that issue credentials are found. A worker gets it only once it has dropped its rights.
+pub(super) const SEARCH_PATH: &str = "PATH";
 
 /// Equal identities share their workers. Not `Debug`: the environment holds credentials.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -77,6 +78,9 @@ pub struct Identity {
     /// It is the node's `fetch_user` with the node's own settings, so no user can have it load code.
     #[serde(skip)]
     pub is_fetch_user: bool,
+    /// See [`crate::source::Policy::is_confined`].
+    #[serde(default)]
+    pub(super) is_confined: bool,
 }
 
 #[derive(Clone)]
@@ -89,8 +93,25 @@ pub struct Access {
 impl Identity {
     /// Keeps only known variables: a worker starts as root, where the likes of `LD_PRELOAD` would take the node.
     pub fn new(uid: u32, gid: u32, groups: Vec<u32>, mut environment: BTreeMap<String, String>) -> Self {
-        environment.retain(|name, _| is_passed_on(name) || REGISTRY_VARIABLES.contains(&&**name));
-        Self { uid, gid, groups, environment, properties: BTreeMap::new(), anonymous: false, is_fetch_user: false }
+        environment.retain(|name, value| {
+            is_passed_on(name) || REGISTRY_VARIABLES.contains(&&**name) || name == SEARCH_PATH && !value.contains('\0')
+        });
+        Self {
+            uid,
+            gid,
+            groups,
+            environment,
+            properties: BTreeMap::new(),
+            anonymous: false,
+            is_fetch_user: false,
+            is_confined: false,
+        }
+    }
+
+    /// Has no program run for this identity.
+    pub fn confine(&mut self) {
+        self.is_confined = true;
+        self.environment.remove(SEARCH_PATH);
     }
 
     pub fn is_owners(&self) -> bool {
@@ -140,9 +161,13 @@ impl From<Identity> for Access {
     }
 }
 
-/// This process's variables that bear on logging in to a registry, with the paths of its logins made absolute.
-pub fn registry_variables() -> impl Iterator<Item = (String, String)> {
-    REGISTRY_VARIABLES.into_iter().filter_map(|name| {
+/// This process's variables that only some logins need, as far as sources with these schemes do, with paths made
+/// absolute. Tasks that differ in them cannot share a worker.
+pub fn login_variables<'a>(schemes: impl IntoIterator<Item = &'a str>) -> impl Iterator<Item = (String, String)> {
+    let schemes: BTreeSet<&str> = schemes.into_iter().collect();
+    let of_registries = schemes.contains("oci").then_some(REGISTRY_VARIABLES);
+    let search_path = schemes.into_iter().any(names_credential_program).then_some(SEARCH_PATH);
+    of_registries.into_iter().flatten().chain(search_path).filter_map(|name| {
         let value = std::env::var_os(name)?;
         let is_path = matches!(name, "DOCKER_CONFIG" | "REGISTRY_AUTH_FILE");
         let value = if is_path { std::path::absolute(value).ok()?.into() } else { value };
@@ -166,10 +191,7 @@ pub fn credential_environment() -> BTreeMap<String, String> {
 }
 
 /// This process's variables that its settings files refer to. Files that cannot be read are reported by a source that
-/// needs them. `PATH` is left out unless it is needed, since tasks that differ in it cannot share a worker.
+/// needs them.
 pub fn site_variables() -> BTreeMap<String, String> {
-    let mut variables = Properties::from_site_files().unwrap_or_default().forwarded_variables();
-    let path = std::env::var("PATH").ok().filter(|_| crate::source::names_credential_programs());
-    variables.extend(path.map(|path| ("PATH".to_owned(), path)));
-    variables
+    Properties::from_site_files().unwrap_or_default().forwarded_variables()
 }

@@ -18,6 +18,7 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc::Sender;
 
 use super::budget::{Budget, Purpose};
+use super::identity::SEARCH_PATH;
 use super::protocol::{FromWorker, HEARTBEAT, Hello, ToWorker};
 use super::role::{Profile, Role, lower_priority};
 use super::roster::Roster;
@@ -28,7 +29,7 @@ use super::{Call, Event, Identity, Slot};
 use crate::config::Config;
 use crate::error::{Fault, Result};
 use crate::scheduler::pool::{Claim, Permit};
-use crate::source::OriginId;
+use crate::source::{OriginId, Policy};
 use crate::{sys, wire};
 
 /// Only listings are larger. They are charged to the memory budget while they are read.
@@ -99,7 +100,7 @@ impl Worker {
         }
         // The server's standard error is the node's log, which no other user may write to.
         let log = if profile.is_owners() { Stdio::inherit() } else { Stdio::null() };
-        let environment = profile.identity.environment();
+        let environment = profile.identity.environment().iter().filter(|(name, _)| *name != SEARCH_PATH);
         let child = sys::own_program("worker", theirs).env_clear().envs(environment).stderr(log).spawn()?;
 
         let calls = Calls { open: HashMap::new(), next_id: 0, last_used: Instant::now(), life: Life::Running };
@@ -161,7 +162,7 @@ impl Drop for Worker {
 }
 
 fn hello(profile: &Profile, config: &Config) -> Hello {
-    let Identity { uid, gid, groups, properties, anonymous, .. } = Identity::clone(&profile.identity);
+    let Identity { uid, gid, groups, properties, anonymous, is_confined, .. } = Identity::clone(&profile.identity);
     Hello {
         role: profile.role,
         uid,
@@ -170,7 +171,9 @@ fn hello(profile: &Profile, config: &Config) -> Hello {
         properties,
         anonymous,
         timeout: config.timeout,
-        policy: config.policy(),
+        // A container that an older release recorded has only its root to show for it.
+        policy: Policy { is_confined: is_confined || profile.view.is_some() && !config.is_personal, ..config.policy() },
+        search_path: profile.identity.environment().get(SEARCH_PATH).cloned(),
         paced: config.max_bandwidth.is_some(),
         max_threads: profile.max_threads(),
         is_staged: profile.is_staged(),

@@ -39,7 +39,7 @@ mod writes;
 pub use call::Call;
 pub use digest::directory_digest;
 pub use dispatch::Workers;
-pub use identity::{Access, Identity, credential_environment, registry_variables, site_variables};
+pub use identity::{Access, Identity, credential_environment, login_variables, site_variables};
 pub use jobs::EMPTY_DIRECTORY_MARKER;
 pub use process::serve;
 pub use protocol::{Event, Job, MAX_BATCH_SPANS, Outcome, Part, Piece, Question};

@@ -9,6 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
+use super::identity::SEARCH_PATH;
 use super::meter::{Allowance, Meter};
 use super::protocol::{FromWorker, HEARTBEAT, Hello, ToWorker};
 use super::role::lower_priority;
@@ -94,6 +95,9 @@ pub fn serve() -> Result<()> {
     let dropped = drop_privileges(&hello).during(|| format!("cannot act as user {}", hello.uid));
     if let (Ok(()), Some(root)) = (&dropped, requesters_root.first()) {
         sys::set_variables(view::variables(root, hello.uid));
+    }
+    if let (Ok(()), Some(path)) = (&dropped, &hello.search_path) {
+        sys::set_variables(vec![(SEARCH_PATH, path.into())]);
     }
     let Hello { role, uid, properties, anonymous, policy, timeout, paced, max_threads, is_staged, .. } = hello;
     let (user, retry_for) = (users::name_of(uid), std::time::Duration::ZERO);

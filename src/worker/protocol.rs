@@ -27,6 +27,8 @@ pub struct Hello {
     pub properties: std::collections::BTreeMap<String, String>,
     pub anonymous: bool,
     pub policy: Policy,
+    /// The user's `PATH`, which the worker must not have while it is root.
+    pub search_path: Option<String>,
     /// Ask before taking bytes from a remote source.
     pub paced: bool,
     /// The most threads for async work.

@@ -191,3 +191,95 @@ fn the_machines_identity_is_lent_only_where_the_node_allows_it() {
         }
     }
 }
+
+/// Has the user's settings name a program for each of AWS, Azure and registries. Each only adds its name to `ran`.
+fn name_programs(node: &Node) {
+    node.write(".aws/config", "[default]\ncredential_process = vend");
+    node.write(".azure/azureProfile.json", r#"{"subscriptions": [{"user": {}}]}"#);
+    node.write(".docker/config.json", r#"{"credsStore": "vend"}"#);
+    for name in ["vend", "az", "docker-credential-vend"] {
+        node.write(&format!("bin/{name}"), format!("#!/bin/sh\ncat; echo {name} >> $HOME/ran; exit 1"));
+        node.sh(&format!("chmod +x bin/{name}")).ok();
+    }
+}
+
+#[test]
+fn a_shared_node_runs_no_program_for_a_requester_with_other_mounts_or_another_network() {
+    let Some(cloud) = Cloud::start("") else { return };
+    let server = Mock::start(|_| Reply::error(401, "", "").with("WWW-Authenticate", "Basic realm=\"r\""));
+    name_programs(&cloud.node);
+    let artifact = format!("{}/m:1", server.endpoint.replace("http", "oci"));
+    let sources = [("s3://bucket/f", "vend"), ("az://container/f", "az"), (&artifact, "docker-credential-vend")];
+    for (uri, program) in sources {
+        let run = format!("env AWS_ENDPOINT_URL={} sidefs run --files {uri} -- true", server.endpoint);
+        for confinement in ["unshare --mount", "unshare --net"] {
+            cloud.node.sh(&format!("{confinement} {run}")).fails(&["is not run where the node has other mounts"]);
+        }
+        assert!(!cloud.node.path("ran").exists(), "{uri}");
+        cloud.node.sh(&run).exits(125);
+        assert_eq!(cloud.node.sh("sort -u ran; rm ran").ok(), program);
+    }
+}
+
+#[test]
+fn a_worker_gets_a_path_only_for_a_program_and_not_at_its_start() {
+    let Some(cloud) = Cloud::start("instance_credentials = true") else { return };
+    name_programs(&cloud.node);
+    // A worker keeps its token, so each token stands for one worker.
+    let run = format!("sidefs run -D fs.gs.storage.root.url={} --files gs://bucket/f -- cat f", cloud.store.endpoint);
+    cloud.token_of(&mut cloud.node.sh(&format!("PATH=$PATH:/one {run} > first; PATH=$PATH:/two {run}")));
+    assert_eq!(cloud.metadata.seen().len(), 1);
+
+    cloud.node.write("bin/az", "#!/bin/sh\ncat /proc/$PPID/environ > $HOME/first; exit 1");
+    cloud.azure("").fails(&["get-access-token"]);
+    assert_eq!(cloud.node.sh("cut -z -d = -f 1 first | tr '\\0' '\\n' | grep -x -e HOME -e PATH").ok(), "HOME");
+}
+
+#[test]
+fn a_container_cannot_pose_as_the_host_of_another() {
+    let Some(cloud) = Cloud::start("allowed_prefixes = ['abfs://account/']") else { return };
+    let read = |uri: &str| {
+        let mut run = cloud.node.sh(&format!("sidefs run --files {uri} -- cat f"));
+        run.env("AZURE_STORAGE_KEY", "a2V5");
+        run
+    };
+    read("abfs://secret@account/f").fails(&["does not start with the name of a container"]);
+    assert!(cloud.store.seen().is_empty());
+    assert_eq!(read("abfs://account/f").ok(), "data");
+}
+
+/// The address is one of this test's own loopback device, in a network that has nothing else.
+#[test]
+fn no_protocol_reaches_a_link_local_address_unless_the_node_lends_its_role() {
+    const ADDRESS: &str = "169.254.7.7";
+    if !private_network() {
+        return;
+    }
+    private_mounts_with_fuse();
+    let files = Sandbox::new();
+    files.write("hosts", format!("127.0.0.1 localhost\n{ADDRESS} near.test\n"));
+    files.sh(&format!("ip address add {ADDRESS}/32 dev lo; mount --bind hosts /etc/hosts")).ok();
+    let near = Mock::start_at(ADDRESS, |_| Reply::object("data"));
+    let (literal, named) = (&near.endpoint, near.endpoint.replace(ADDRESS, "near.test"));
+    let target = format!("{literal}/f");
+    let redirect = Mock::start(move |_| Reply::ok("").status(302).with("Location", &target));
+    let cat = |variable: &str, uri: &str| format!("no_proxy= NO_PROXY= {variable} sidefs run --files {uri}/f -- cat f");
+    let runs = [
+        cat("", literal),
+        cat("", &named),
+        cat("", &redirect.endpoint),
+        cat(&format!("http_proxy={literal}"), "http://localhost:1"),
+        cat(&format!("http_proxy={named}"), "http://localhost:1"),
+        cat(&format!("AWS_ENDPOINT_URL={named}"), "s3://bucket"),
+    ];
+    let others = [named.replace("http", "oci") + "/m:1", named.replace("http", "webhdfs")].map(|uri| cat("", &uri));
+    let node = Node::start();
+    for run in runs.iter().chain(&others) {
+        node.sh(run).fails(&["may be a cloud's metadata service"]);
+    }
+    assert!(near.seen().is_empty());
+    let lending = Node::start_in(Sandbox::new(), "instance_credentials = true");
+    for run in &runs {
+        assert_eq!(lending.sh(run).ok(), "data");
+    }
+}

@@ -1,6 +1,7 @@
 //! Each way to sign in to AWS. Every test has loopback as its whole network, and mocks as the services that issue.
 
 use std::fs;
+use std::net::TcpListener;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
@@ -33,11 +34,15 @@ fn json_keys(id: &str, secret: &str, token: &str, end: &str) -> String {
 }
 
 fn metadata_service(keys: String) -> Mock {
-    Mock::start(move |request| match &*request.target {
+    Mock::start(move |request| metadata_reply(request, &keys))
+}
+
+fn metadata_reply(request: &Request, keys: &str) -> Reply {
+    match &*request.target {
         "/latest/api/token" => Reply::ok("session").with("x-aws-ec2-metadata-token-ttl-seconds", "21600"),
         "/latest/meta-data/iam/security-credentials/" => Reply::ok("role"),
-        _ => Reply::ok(&keys),
-    })
+        _ => Reply::ok(keys),
+    }
 }
 
 fn issue(request: &Request) -> Reply {
@@ -204,6 +209,26 @@ fn a_credential_process_runs_as_its_user_from_their_path() {
 }
 
 #[test]
+fn a_role_is_assumed_with_what_a_credential_process_prints() {
+    let Some(cloud) = Cloud::start("") else { return };
+    cloud.node.write("keys", json_keys("vended", "s", "hidden-process", LATER));
+    let program = "[profile vendor]\ncredential_process = cat $HOME/keys";
+    let mut run = cloud.with_profile(&format!("role_arn = {ROLE}\nsource_profile = vendor\n{program}"));
+    assert_eq!(cloud.token_of(&mut run), "hidden-AssumeRole");
+    let asked = cloud.issuer.seen().pop().unwrap();
+    assert!(asked.header("authorization").contains("=vended/"));
+    assert_eq!(asked.header("x-amz-security-token"), "hidden-process");
+}
+
+#[test]
+fn a_commands_credential_process_has_neither_its_input_nor_its_directory() {
+    let Some(cloud) = Cloud::start("") else { return };
+    cloud.with_profile("credential_process = cat; pwd > $HOME/ran");
+    let outcome = cloud.node.sh("echo input | { sidefs run --output s3://bucket/out -- true || true; cat; }").run();
+    assert_eq!((&*outcome.stdout, &*cloud.node.sh("cat ran").ok()), ("input\n", "/"));
+}
+
+#[test]
 fn credentials_are_renewed_while_a_task_runs() {
     if !private_network() {
         return;
@@ -292,4 +317,73 @@ fn a_personal_node_reads_and_writes_with_the_machines_role_unless_its_config_for
         no_role.endpoint
     );
     assert_eq!(run("", &script).says(&["no credentials were found", "gave none", "404"]).stdout, "anyone's");
+}
+
+/// Runs `script` with a personal node that has no settings but a short life.
+fn on_personal_node(sandbox: &Sandbox, script: &str) -> Outcome {
+    sandbox.write("own.toml", "idle_exit = '1s'");
+    let outcome = sandbox.sh(script).envs([("SIDEFS_CONFIG", "own.toml"), ("SIDEFS_CACHE_DIR", "cache")]).run();
+    eventually("the node leaves", || sandbox.sh("flock -n cache/v1/lock true").run().code == 0);
+    outcome
+}
+
+#[test]
+fn a_public_object_is_read_while_the_metadata_service_is_silent() {
+    if !private_network() {
+        return;
+    }
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = silent.local_addr().unwrap();
+    let given_up = Arc::new(AtomicU32::new(0));
+    let count = given_up.clone();
+    std::thread::spawn(move || {
+        for mut stream in silent.incoming().flatten() {
+            let _ = std::io::copy(&mut stream, &mut std::io::sink());
+            count.fetch_add(1, SeqCst);
+        }
+    });
+    // The object tells how many lookups had been given up when it was first asked for.
+    let content = std::sync::OnceLock::new();
+    let store = Mock::start(move |_| Reply::object(content.get_or_init(|| given_up.load(SeqCst).to_string())));
+    let script = format!("AWS_EC2_METADATA_SERVICE_ENDPOINT=http://{address} {CAT}");
+    assert_eq!(on_personal_node(&sandbox_with(&store.endpoint, &store), &script).stdout, "0");
+}
+
+#[test]
+fn refusals_share_one_search_for_a_role_that_is_not_there() {
+    if !private_network() {
+        return;
+    }
+    let [store, metadata] = [403, 404].map(|status| Mock::start(move |_| Reply::error(status, "", "")));
+    on_personal_node(&sandbox_with(&store.endpoint, &metadata), CAT).says(&["no credentials were found"]);
+    assert_eq!(metadata.seen().len(), 1);
+}
+
+#[test]
+fn an_outage_of_the_metadata_service_passes_where_a_role_is_to_be_expected() {
+    if !private_network() {
+        return;
+    }
+    // The store shows the object to anyone, but gives its bytes only to the role. The metadata service breaks off each
+    // answer until the store has refused three requests.
+    let servers = |opens_head: bool| {
+        let refusals = Arc::new(AtomicU32::new(0));
+        let count = refusals.clone();
+        let store = Mock::start(move |request| {
+            if request.header("x-amz-security-token") == "role" || opens_head && request.method == "HEAD" {
+                return Reply::object("data");
+            }
+            count.fetch_add(1, SeqCst);
+            Reply::error(403, "AccessDenied", "")
+        });
+        let keys = json_keys("machine", "s", "role", LATER);
+        let metadata = Mock::start(move |request| match refusals.load(SeqCst) {
+            ..3 => Reply::ok("").status(0),
+            _ => metadata_reply(request, &keys),
+        });
+        sandbox_with(&store.endpoint, &metadata)
+    };
+    assert_eq!(Node::start_in(servers(false), &format!("{ALLOWED}\nretry_for = '1m'")).sh(CAT).ok(), "data");
+    assert_eq!(on_personal_node(&servers(true), &CAT.replace("run", "run --fetch demand")).stdout, "data");
+    on_personal_node(&servers(false), CAT).says(&["no credentials were found"]);
 }

@@ -28,7 +28,12 @@ pub struct Reply {
 
 impl Mock {
     pub fn start(answer: impl Fn(&Request) -> Reply + Send + 'static) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
+        Self::start_at("127.0.0.1", answer)
+    }
+
+    /// `address` must be one of the loopback device's.
+    pub fn start_at(address: &str, answer: impl Fn(&Request) -> Reply + Send + 'static) -> Self {
+        let listener = TcpListener::bind((address, 0)).expect("a free port");
         let endpoint = format!("http://{}", listener.local_addr().expect("an address"));
         let seen = Arc::new(Mutex::new(Vec::new()));
         let log = seen.clone();

@@ -20,7 +20,7 @@ use crate::container::{ContainerView, Job, Leftovers, Problem};
 use crate::control::{Client, Owner};
 use crate::error::{During, Fault, Result};
 use crate::resource::FetchMode;
-use crate::worker::{credential_environment, site_variables};
+use crate::worker::{credential_environment, login_variables, site_variables};
 
 pub fn run(client: &Client, arguments: Launch) -> Result<u8> {
     let is_entry = |(name, _): &(OsString, OsString)| name.to_string_lossy().starts_with(entry::VARIABLE_PREFIX);
@@ -67,9 +67,11 @@ fn create<'a>(
         "" => FetchMode::default(),
         mode => FetchMode::from_str(mode, true).map_err(Fault::other).during(|| "In `SIDEFS_FETCH`")?,
     };
-    let declarations = entries.map(|it| entry::declaration(&it.to_string_lossy(), fetch)).collect::<Result<_>>()?;
+    let declarations: Vec<_> =
+        entries.map(|it| entry::declaration(&it.to_string_lossy(), fetch)).collect::<Result<_>>()?;
     let (job_user, mut environment) = (entry::decode(&arguments.job_user), credential_environment());
     environment.extend(site_variables());
+    environment.extend(login_variables(declarations.iter().map(|it| it.uri.url.scheme())));
     // Without Kerberos, this is how YARN's localizer would have introduced itself.
     environment.insert("HADOOP_USER_NAME".into(), job_user.clone());
     environment.extend(arguments.hadoop_conf.iter().map(|it| ("HADOOP_CONF_DIR".into(), it.display().to_string())));

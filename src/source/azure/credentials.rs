@@ -4,14 +4,15 @@
 //! service whatever the node allows, and blocks a thread while `az` runs.
 
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::Command;
 
 use object_store::azure::{AzureAccessKey, AzureCredential, split_sas};
 use url::form_urlencoded;
 
 use super::account::{Account, CONNECTION_STRING};
 use crate::error::{Cause, Result, printable};
-use crate::source::objects::{Context, Issuer, Lease, Login, Secret, leads_to_other_mounts, read_token, variable};
+use crate::source::objects::{Context, Issuer, Lease, Login, Secret, read_token, variable};
+use crate::source::programs;
 use crate::text;
 
 const RESOURCE: &str = "https://storage.azure.com/";
@@ -54,10 +55,10 @@ pub fn choose(account: &Account, context: &Context) -> Result<Login> {
         }
     }
     match cli_profile() {
-        Some(_) if leads_to_other_mounts(&["HOME", "AZURE_CONFIG_DIR"]) => {
-            Ok(unsupported("running `az` where the node has other mounts than you"))
-        }
-        Some(profile) => context.logins.issued("of `az login`", profile, ask_cli),
+        Some(profile) => match programs::check_allowed(&context.settings.policy, "`az`") {
+            Ok(()) => context.logins.issued("of `az login`", profile, ask_cli),
+            Err(reason) => Ok(Login::unsigned(reason.hint("Set `AZURE_STORAGE_KEY` or `AZURE_STORAGE_SAS_TOKEN`"))),
+        },
         None => from_machine(variable("AZURE_CLIENT_ID"), context),
     }
 }
@@ -143,18 +144,10 @@ fn cli_profile() -> Option<String> {
     (profile.contains("\"user\"") && is_selected(["dev", "AzureCliCredential"])).then_some(profile)
 }
 
-/// What it prints is never shown, since that may hold a token.
 async fn ask_cli() -> Result<Lease> {
-    let mut command = tokio::process::Command::new("az");
+    let mut command = Command::new("az");
     command.args(["account", "get-access-token", "--output", "json", "--scope", SCOPE]);
-    let output = command.stdin(Stdio::null()).kill_on_drop(true).output().await;
-    let output = output.map_err(|error| Cause::Refused.fault(format!("cannot run `az`: {error}")))?;
-    if !output.status.success() {
-        return Err(Cause::Refused
-            .fault(format!("`az account get-access-token` ended with {}", output.status))
-            .hint(SIGN_IN));
-    }
-    read_token(&output.stdout)
+    read_token(&programs::output(command, "`az account get-access-token`").await.map_err(|fault| fault.hint(SIGN_IN))?)
 }
 
 /// `client` chooses among several identities that the machine has.

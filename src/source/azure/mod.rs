@@ -35,7 +35,8 @@ fn bucket_of(url: &Url) -> Result<String> {
     }
     // The store's own containers, such as `$web`, begin with a dollar.
     let names = [container.trim_start_matches('$'), host];
-    if url.scheme() == "az" || !names.into_iter().all(objects::is_bucket_name) {
+    // A host without a dot is a container elsewhere, so `allowed_prefixes` would take this URI for one of that container.
+    if url.scheme() == "az" || !host.contains('.') || !names.into_iter().all(objects::is_bucket_name) {
         return Err(Fault::other("the URI does not start with the name of a container")
             .hint("Write it as `abfss://container@account.dfs.core.windows.net/path` or `az://container/path`"));
     }

@@ -14,11 +14,14 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use reqwest::{Certificate, Client, RequestBuilder, Response, header};
 use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
 use url::Url;
 
 use super::Load;
 use super::batch::send_among_others;
+use super::guard::{self, Guard, Resolver};
 use crate::error::{Cause, Fault, Result};
+use crate::source::Policy;
 use crate::text;
 
 /// It allows for three lost packets at the start of a connection.
@@ -64,6 +67,8 @@ enum Trust {
 /// All of one process's connections.
 pub struct Clients {
     timeout: Duration,
+    /// Absent if the node lends the machine's role anyway.
+    guard: Option<Guard>,
     pools: Mutex<HashMap<(Route, Trust), Client>>,
     history: Mutex<History>,
     announce: OnceLock<Box<dyn Fn(OriginId) + Send + Sync>>,
@@ -101,8 +106,9 @@ fn is_within(time: Option<Instant>, period: Duration) -> bool {
 
 impl Clients {
     /// `timeout` is how long a source may stay silent.
-    pub fn new(timeout: Duration) -> Self {
-        Self { timeout, pools: Mutex::default(), history: Mutex::default(), announce: OnceLock::new() }
+    pub fn new(timeout: Duration, policy: &Policy) -> Self {
+        let guard = (!policy.instance_credentials).then(Guard::new);
+        Self { timeout, guard, pools: Mutex::default(), history: Mutex::default(), announce: OnceLock::new() }
     }
 
     /// `announce` is to have the node's other processes call [`Self::make_way`].
@@ -137,9 +143,11 @@ impl Clients {
         history.origins.values_mut().for_each(|visits| visits.may_be_connected = false);
     }
 
-    /// The client for `url`, which trusts only the CAs in `bundle` if there is one.
+    /// The client for `url`, which trusts only the CAs in `bundle` if there is one. It must be used for no other
+    /// host, and follows no redirect, so every address is judged here.
     pub fn for_url(&self, url: &Url, route: Route, bundle: Option<&Path>) -> Result<Client> {
         static HAS_SECURE_PROXY: OnceLock<bool> = OnceLock::new();
+        self.guard.iter().try_for_each(|guard| guard.check(url, route))?;
         let find_proxy = || std::env::vars_os().any(|(_, value)| value.as_encoded_bytes().starts_with(b"https:"));
         let trust = match (url.scheme(), bundle) {
             ("https", Some(bundle)) => Trust::Bundle(bundle.to_owned()),
@@ -155,6 +163,15 @@ impl Clients {
         Ok(client)
     }
 
+    /// A bare connection to the host of `url`.
+    pub(super) async fn connect(&self, url: &Url) -> Result<TcpStream> {
+        let (host, port) = (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
+        Ok(match self.guard {
+            Some(_) => TcpStream::connect(&*guard::resolve(host, port).await?).await?,
+            None => TcpStream::connect(format!("{host}:{port}")).await?,
+        })
+    }
+
     /// A request that timed out must be made again on a live connection. With HTTP/1 it has closed its own, and those
     /// that lay idle beside it, which the same firewall may have forgotten, have expired by then. HTTP/2 would keep the
     /// dead connection, and would also put all of a file's ranges on one.
@@ -168,6 +185,7 @@ impl Clients {
             .http1_only()
             .http1_title_case_headers();
         let builder = if route == Route::Direct { builder.no_proxy() } else { builder };
+        let builder = if self.guard.is_some() { builder.dns_resolver(Resolver) } else { builder };
         let builder = match trust {
             Trust::Nobody => builder.tls_certs_only([]),
             Trust::System => builder,
@@ -246,7 +264,10 @@ fn certificates_in(bundle: &Path) -> Result<Vec<Certificate>> {
 
 pub fn transport_fault(error: reqwest::Error) -> Fault {
     let error = error.without_url();
-    let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
+    let causes = std::iter::successors(Some(&error as &(dyn Error + 'static)), |error| (*error).source());
+    if let Some(fault) = causes.clone().find_map(|cause| cause.downcast_ref::<Fault>()).filter(|_| error.is_connect()) {
+        return fault.clone();
+    }
     let detail = causes.last().map(ToString::to_string).unwrap_or_default();
     if detail.to_lowercase().contains("certificate") {
         return Fault::other(format!("TLS failed: {detail}"))

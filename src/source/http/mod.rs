@@ -4,6 +4,7 @@
 
 mod batch;
 mod clients;
+mod guard;
 mod login;
 mod overload;
 mod replicas;
@@ -169,9 +170,7 @@ impl Source for Http {
     }
 
     async fn reach(&self) -> Result<()> {
-        let port = self.url.port_or_known_default().unwrap_or_default();
-        let connecting = tokio::net::TcpStream::connect(format!("{}:{port}", self.url.host_str().unwrap_or_default()));
-        tokio::time::timeout(REACH_TIMEOUT, connecting).await.map_err(Fault::other)??;
+        tokio::time::timeout(REACH_TIMEOUT, self.clients.connect(&self.url)).await.map_err(Fault::other)??;
         Ok(())
     }
 

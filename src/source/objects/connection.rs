@@ -20,7 +20,6 @@ use reqwest::Response;
 use url::Url;
 
 use super::bucket::Bucket;
-use super::issuer::check_host;
 use super::login::Signer;
 use super::rejection::{Rejection, library_fault};
 use super::{Service, Store, object_path};
@@ -38,6 +37,7 @@ pub struct Connection {
     service: Arc<dyn Service>,
     unsigned: bool,
     replaces: bool,
+    was_readable: bool,
     has_signed: Arc<AtomicBool>,
 }
 
@@ -73,7 +73,7 @@ impl Request {
 
 impl Connection {
     pub(super) fn new(bucket: Arc<Bucket>, service: Arc<dyn Service>) -> Self {
-        Self { bucket, service, unsigned: false, replaces: true, has_signed: Arc::default() }
+        Self { bucket, service, unsigned: false, replaces: true, was_readable: false, has_signed: Arc::default() }
     }
 
     /// The same bucket, as anyone sees it.
@@ -86,9 +86,14 @@ impl Connection {
         Self { replaces: false, ..self.clone() }
     }
 
-    /// Whether the next request is expected to be signed. A refusal may yet bring credentials to light.
+    /// The same bucket, for a resource that has been read from it before.
+    pub(super) fn for_known_resource(self) -> Self {
+        Self { was_readable: true, ..self }
+    }
+
+    /// Whether the next read is expected to be signed. A refusal may yet bring credentials to light.
     pub async fn signs(&self) -> bool {
-        matches!(self.signer().await, Signer::Signed(..))
+        matches!(self.signer(&Method::GET).await, Signer::Signed(..))
     }
 
     /// Whether any answer so far took credentials.
@@ -121,9 +126,10 @@ impl Connection {
         self.service.check_plain(&answer.attributes).map(|()| answer)
     }
 
-    async fn signer(&self) -> Signer {
+    async fn signer(&self, method: &Method) -> Signer {
         match self.unsigned {
             true => Signer::Unsigned(Cause::Refused.fault("it is not public")),
+            false if method.is_safe() => self.service.login().signer_for_reading().await,
             false => self.service.login().signer(None).await,
         }
     }
@@ -131,7 +137,7 @@ impl Connection {
     /// Tries again once in the region that the store names, and once with renewed credentials.
     pub async fn send(&self, mut request: Request) -> Result<Response> {
         request.replaces = self.replaces;
-        let (mut signer, mut region) = (self.signer().await, self.bucket.region(self.service()));
+        let (mut signer, mut region) = (self.signer(&request.method).await, self.bucket.region(self.service()));
         let (mut may_move, mut may_renew) = (true, !self.unsigned);
         loop {
             let response = self.send_once(&request, &signer, &region).await?;
@@ -154,11 +160,17 @@ impl Connection {
                 (region, may_move) = (actual.clone(), false);
                 continue;
             }
-            if !rejection.is_refusal() || !std::mem::take(&mut may_renew) {
+            // This is how stores turn down an unsigned read that needs a key of the KMS, or someone to pay for it.
+            let may_need_role = signer == Signer::Pending && rejection.status == StatusCode::BAD_REQUEST;
+            if !(rejection.is_refusal() || may_need_role) || !std::mem::take(&mut may_renew) {
                 return Err(rejection.fault(&signer));
             }
             let current = self.bucket.current_service().await?;
-            let renewed = current.login().signer(Some(&signer)).await;
+            let should_have_role = self.was_readable || self.bucket.context.settings.policy.expects_role;
+            let renewed = current.login().successor(&signer, should_have_role).await;
+            if matches!((&signer, &renewed), (Signer::Pending | Signer::Unsigned(_), Signer::Unsigned(_))) {
+                return Err(rejection.fault(&renewed));
+            }
             if renewed == signer || current.location() != self.location() {
                 return Err(rejection.fault(&signer));
             }
@@ -191,7 +203,6 @@ impl Connection {
         let mut prepared = self.service.prepare(&bare, secret, region)?.into_parts().0;
         prepared.headers.extend(encoding.map(|encoding| (header::ACCEPT_ENCODING, encoding)));
         let (url, context) = (Url::parse(&prepared.uri.to_string()).map_err(Fault::other)?, &self.bucket.context);
-        check_host(&url, &context.settings.policy)?;
         let client = context.clients.for_url(&url, Route::Usual, self.service.ca_bundle())?;
         let builder = client.request(request.method.clone(), url).headers(prepared.headers);
         let builder = if request.method.is_safe() { builder } else { builder.body(in_pieces(request.body.clone())) };

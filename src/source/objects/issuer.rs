@@ -4,19 +4,17 @@
 //! fault here, with no more of the answer than its status and code.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
-use url::{Host, Url};
+use url::Url;
 
 use super::Context;
 use super::rejection::Rejection;
 use crate::error::{Cause, Result};
-use crate::source::Policy;
 use crate::source::http::{Clients, Route, transport_fault};
 
 /// The metadata service is on the same machine, if it is there at all.
@@ -27,7 +25,6 @@ const MAX_ANSWER_BYTES: usize = 1 << 20;
 #[derive(Clone)]
 pub struct Issuer {
     clients: Arc<Clients>,
-    policy: Policy,
     ca_bundle: Option<PathBuf>,
     is_metadata: bool,
 }
@@ -35,8 +32,7 @@ pub struct Issuer {
 impl Issuer {
     /// For services that take the user's own credentials.
     pub fn new(context: &Context, ca_bundle: Option<&Path>) -> Self {
-        let (clients, policy) = (context.clients.clone(), context.settings.policy.clone());
-        Self { clients, policy, ca_bundle: ca_bundle.map(Path::to_owned), is_metadata: false }
+        Self { clients: context.clients.clone(), ca_bundle: ca_bundle.map(Path::to_owned), is_metadata: false }
     }
 
     /// For the service that gives out the machine's or the container's role. This is the only way to it. It fails with
@@ -52,7 +48,6 @@ impl Issuer {
     pub async fn exchange(&self, request: http::Request<Bytes>) -> Result<http::Response<Bytes>> {
         let request = reqwest::Request::try_from(request).map_err(transport_fault)?;
         let service = format!("`{}`", request.url().origin().ascii_serialization());
-        check_host(request.url(), &self.policy)?;
         let answer = async {
             let response = self.client(request.url())?.execute(request).await.map_err(transport_fault)?;
             if !response.status().is_success() {
@@ -77,47 +72,8 @@ impl Issuer {
     }
 }
 
-/// Keeps a user from naming the metadata service as the endpoint of a store or of another issuer.
-pub(super) fn check_host(url: &Url, policy: &Policy) -> Result<()> {
-    let is_metadata = |address: IpAddr| match address.to_canonical() {
-        IpAddr::V4(address) => address.is_link_local(),
-        IpAddr::V6(address) => matches!(address.segments(), [0xfd00, 0xec2, ..] | [0xfd20, 0xce, ..]),
-    };
-    let is_metadata = match url.host() {
-        Some(Host::Ipv4(address)) => is_metadata(address.into()),
-        Some(Host::Ipv6(address)) => is_metadata(address.into()),
-        Some(Host::Domain(name)) => name.trim_end_matches('.') == "metadata.google.internal",
-        None => false,
-    };
-    if is_metadata && !policy.instance_credentials {
-        return Err(
-            Cause::Refused.fault("the endpoint is a metadata service, and the node's `instance_credentials` is off")
-        );
-    }
-    Ok(())
-}
-
 impl fmt::Debug for Issuer {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Issuer").finish_non_exhaustive()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// This only compares text. Nothing is resolved or contacted.
-    #[test]
-    fn a_metadata_address_is_known_in_any_spelling() {
-        let is_allowed = |host: &str, instance_credentials| {
-            let policy = Policy { instance_credentials, ..Policy::default() };
-            check_host(&format!("http://{host}/").parse().unwrap(), &policy).is_ok()
-        };
-        for host in ["169.254.0.1", "0xa9fe0001", "[::ffff:169.254.0.1]", "[fd00:ec2::1]", "Metadata.Google.Internal."]
-        {
-            assert!(!is_allowed(host, false) && is_allowed(host, true), "{host}");
-        }
-        assert!(is_allowed("127.0.0.1:9000", false) && is_allowed("store.test", false));
     }
 }

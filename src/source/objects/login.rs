@@ -25,7 +25,7 @@ const RENEW_BEFORE: Duration = Duration::from_mins(5);
 const ABSENCE_LASTS: Duration = Duration::from_mins(1);
 /// The least time between two renewals that are unlikely to change anything.
 const RENEWAL_PAUSE: Duration = Duration::from_secs(10);
-/// A program may never end, as when it waits for someone to type.
+/// A program may never end, as when it waits for someone to type. It is then killed.
 const ISSUE_TIMEOUT: Duration = Duration::from_mins(1);
 const MAX_REMEMBERED_LOGINS: usize = 256;
 
@@ -66,6 +66,8 @@ pub struct Lease {
 pub enum Signer {
     /// With the reason, which a refusal shows.
     Unsigned(Fault),
+    /// Unsigned, while the machine's role is being looked for.
+    Pending,
     /// With whose they are, as in "the credentials in the environment".
     Signed(Arc<Secret>, String),
 }
@@ -100,6 +102,30 @@ impl Login {
             Kind::Fixed(signer) => signer.clone(),
             Kind::Issued(issued) => issued.signer(refused).await,
         }
+    }
+
+    /// As [`Self::signer`], but it does not wait to learn whether the machine has a role. Most machines have none, and
+    /// take seconds to show it.
+    pub(super) async fn signer_for_reading(&self) -> Signer {
+        match &self.0 {
+            Kind::Issued(issued) if issued.absent.is_some() && issued.state.lock().signer.is_none() => {
+                issued.begin_renewal(false);
+                Signer::Pending
+            }
+            _ => self.signer(None).await,
+        }
+    }
+
+    /// What to try after a refusal. If the machine `should_have_role`, a metadata service that does not answer is
+    /// only down for the moment.
+    pub(super) async fn successor(&self, refused: &Signer, should_have_role: bool) -> Signer {
+        let (Kind::Issued(issued), true) = (&self.0, should_have_role) else { return self.signer(Some(refused)).await };
+        {
+            let mut state = issued.state.lock();
+            state.believed_until = state.believed_until.filter(|_| state.outage.is_none());
+        }
+        let signer = issued.signer(Some(refused)).await;
+        issued.state.lock().outage.clone().map_or(signer, Signer::Unsigned)
     }
 }
 
@@ -168,6 +194,8 @@ struct State {
     /// Until then a refusal renews nothing. Stores also refuse good credentials, for each key that they may not read.
     believed_until: Option<SystemTime>,
     has_been_issued: bool,
+    /// The passing fault that was taken to mean that the machine has no role.
+    outage: Option<Fault>,
 }
 
 fn has_come(time: Option<SystemTime>) -> bool {
@@ -182,15 +210,8 @@ impl Issued {
             let is_spent = has_come(state.expires) || is_open_to_doubt && state.signer.as_ref() == refused;
             (state.signer.clone().filter(|_| !is_spent), has_come(state.renew_at))
         };
-        if (is_due || usable.is_none())
-            && let Ok(turn) = self.turn.clone().try_lock_owned()
-        {
-            // It is a task of its own, so that a request that times out does not make the next one start over.
-            let (issued, was_refused) = (self.clone(), refused.is_some());
-            tokio::spawn(async move {
-                issued.renew(was_refused).await;
-                drop(turn);
-            });
+        if is_due || usable.is_none() {
+            self.begin_renewal(refused.is_some());
         }
         if let Some(signer) = usable {
             return signer;
@@ -198,6 +219,16 @@ impl Issued {
         drop(self.turn.lock().await);
         let lost = || Signer::Unsigned(Cause::Transient.fault(format!("cannot get {}", self.whose)));
         self.state.lock().signer.clone().unwrap_or_else(lost)
+    }
+
+    /// It is a task of its own, so that a request that times out does not make the next one start over.
+    fn begin_renewal(self: &Arc<Self>, was_refused: bool) {
+        let Ok(turn) = self.turn.clone().try_lock_owned() else { return };
+        let issued = self.clone();
+        tokio::spawn(async move {
+            issued.renew(was_refused).await;
+            drop(turn);
+        });
     }
 
     async fn renew(&self, was_refused: bool) {
@@ -210,7 +241,7 @@ impl Issued {
                 let life = expires.map(|end| end.duration_since(now).unwrap_or_default());
                 let renew_at = life.map(|life| now + life.saturating_sub(RENEW_BEFORE).max(life / 2));
                 let signer = Some(Signer::Signed(Arc::new(secret), self.whose.clone()));
-                *state = State { signer, renew_at, expires, believed_until, has_been_issued: true };
+                *state = State { signer, renew_at, expires, believed_until, has_been_issued: true, outage: None };
                 return;
             }
             Err(fault) => fault,
@@ -220,16 +251,17 @@ impl Issued {
             return;
         }
         let is_absent = !state.has_been_issued && fault.outlook != Outlook::Later;
-        let (reason, believed_until) = match self.absent.clone().filter(|_| is_absent) {
+        let failure = fault.clone().during(format!("cannot get {}", self.whose));
+        let (reason, believed_until, outage) = match self.absent.clone().filter(|_| is_absent) {
             Some(absent) => {
                 let message = format!("{absent}, and the metadata service gave none: {fault}");
-                (Fault { message, ..absent }, believed_until)
+                (Fault { message, ..absent }, Some(now + RENEWAL_PAUSE), Some(failure).filter(Fault::may_be_retried))
             }
             // The user may put it right at any moment, as by signing in again.
-            None => (fault.during(format!("cannot get {}", self.whose)), None),
+            None => (failure, None, None),
         };
         let (signer, renew_at) = (Some(Signer::Unsigned(reason)), Some(now + ABSENCE_LASTS));
-        *state = State { signer, renew_at, expires: None, believed_until, ..*state };
+        *state = State { signer, renew_at, expires: None, believed_until, outage, ..*state };
     }
 }
 

@@ -31,9 +31,7 @@ pub use self::connection::{Connection, Request};
 pub use self::issuer::Issuer;
 pub use self::login::{Lease, Login, Logins, Secret};
 pub use self::rejection::{is_region, library_fault};
-pub use self::service::{
-    Context, Service, Store, Vendor, leads_to_other_mounts, parse_endpoint, refuse_ciphertext, variable,
-};
+pub use self::service::{Context, Service, Store, Vendor, parse_endpoint, refuse_ciphertext, variable};
 pub use self::token::read_token;
 use super::http::Clients;
 use super::{Body, Children, Probe, Purpose, Settings, Source};
@@ -98,7 +96,7 @@ impl Object {
     }
 
     async fn reconnect(&self) -> Result<Connection> {
-        Ok(Connection::new(self.bucket.clone(), self.bucket.recent_service().await?))
+        Ok(Connection::new(self.bucket.clone(), self.bucket.recent_service().await?).for_known_resource())
     }
 
     /// For what can only be done to a key as it is now.

@@ -84,6 +84,9 @@ impl Rejection {
                 let refusal = fault(cause, "the store refused an unsigned request");
                 Fault { cause, ..reason.clone().during(refusal) }
             }
+            (.., Signer::Pending) if self.is_refusal() => {
+                fault(Cause::Refused, "the store refused an unsigned request")
+            }
             (.., Signer::Signed(_, whose)) if EXPIRED.contains(&code) => {
                 fault(Cause::Refused, &format!("{whose} have expired"))
                     .hint("Renew them in the file that they came from, or start a container with new ones")

@@ -106,12 +106,6 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// Whether the path in one of these variables leads into mounts that only the requester has, as in a container. A worker
-/// reads such files through `/proc`, but would run a program outside those mounts.
-pub fn leads_to_other_mounts(variables: &[&str]) -> bool {
-    variables.iter().filter_map(|name| variable(name)).any(|path| path.starts_with("/proc/self/fd/"))
-}
-
 /// The URL of a server, with `scheme` if it has none. A fault is a sentence without its subject, and does not show the
 /// address, which may hold a password.
 pub fn parse_endpoint(address: &str, scheme: &str) -> Result<Url, String> {

@@ -22,6 +22,7 @@ use sha2::{Digest, Sha256};
 use url::Url;
 
 use self::artifact::Artifact;
+pub use self::login::names_a_program;
 use self::reference::{Reference, sha256_in};
 use self::registry::{Caller, Repository};
 use super::http::{self, Clients};

@@ -206,9 +206,10 @@ impl Repository {
     /// The files are read each time, since they may be renewed.
     async fn login(&self) -> Result<Option<Login>> {
         let (turn, registry) = (self.helper_turn.clone().lock_owned().await, self.registry.clone());
+        let settings = self.settings.clone();
         let find = move || {
             let _turn = turn;
-            login::find(&registry)
+            login::find(&registry, &settings.policy)
         };
         tokio::task::spawn_blocking(find).await?
     }

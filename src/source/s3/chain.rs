@@ -29,13 +29,14 @@ use bytes::Bytes;
 use object_store::aws::AwsCredential;
 use serde::Serialize;
 
-use super::profile::Profile;
+use super::process;
+use super::profile::{Profile, Program};
 use crate::error::{Cause, Fault, Result, printable};
 use crate::source::objects::{Context, Issuer, Lease, Secret, parse_endpoint, variable};
 
 const DISABLED: &str = "AWS_EC2_METADATA_DISABLED";
-/// The library goes on to quote what a program printed, which may be a secret.
-const BEFORE_QUOTES: [&str; 3] = [". Stderr", ": invalid JSON", ": expected object key"];
+/// The library goes on to quote what it could not parse, which may be a secret.
+const BEFORE_QUOTES: [&str; 2] = [": invalid JSON", ": expected object key"];
 
 /// How credentials are issued. Not `Debug`: it may hold some.
 #[derive(Clone, Serialize)]
@@ -64,6 +65,7 @@ pub struct Role {
 pub struct Chain {
     profile: String,
     config: String,
+    program: Option<Program>,
     region: String,
     hint: Option<String>,
     issuer: Issuer,
@@ -82,6 +84,7 @@ impl Chain {
         Self {
             profile: profile.name.clone(),
             config: profile.as_config(),
+            program: profile.program(),
             region: region.to_owned(),
             hint: hints.into_iter().find_map(|(key, hint)| profile.inherited(key).and(Some(hint))),
             issuer: Issuer::new(context, ca_bundle),
@@ -91,13 +94,13 @@ impl Chain {
     }
 
     /// Those that a recipe is followed with.
-    pub fn settings(&self) -> [&str; 3] {
-        [&self.profile, &self.config, &self.region]
+    pub fn settings(&self) -> impl Serialize {
+        (&self.profile, &self.config, &self.region, &self.program)
     }
 
     pub async fn issue(self, recipe: Arc<Recipe>) -> Result<Lease> {
-        let issued = self.provider(&recipe).await?.provide_credentials().await.map_err(|error| {
-            let fault = fault_of(&error);
+        let issued = async { self.provider(&recipe).await?.provide_credentials().await.map_err(|it| fault_of(&it)) };
+        let issued = issued.await.map_err(|fault| {
             let is_own = matches!(*recipe, Recipe::Profile) && fault.cause == Cause::Refused;
             Fault { hint: self.hint.clone().filter(|_| is_own).or(fault.hint), ..fault }
         })?;
@@ -114,6 +117,15 @@ impl Chain {
             Ok(issuer) => issuer,
             Err(reason) => return Ok(SharedCredentialsProvider::new(Barred(reason.clone()))),
         };
+        let mut profiles = self.config.clone();
+        if let (Recipe::Profile, Some(program)) = (recipe, &self.program) {
+            let keys = process::run(&program.command_line).await?;
+            if !program.is_for_role {
+                return Ok(SharedCredentialsProvider::new(keys));
+            }
+            secret_of(&keys, "that the program printed")?;
+            profiles += &section_with(&program.profile, &keys);
+        }
         let config = ProviderConfig::without_region()
             .with_region(Some(Region::new(self.region.clone())))
             .with_behavior_version(Some(BehaviorVersion::latest()))
@@ -126,7 +138,7 @@ impl Chain {
             Recipe::Profile => SharedCredentialsProvider::new(
                 ProfileFileCredentialsProvider::builder()
                     .configure(&config)
-                    .profile_files(self.files())
+                    .profile_files(files_of(&profiles))
                     .profile_name(&self.profile)
                     // These replace the library's own providers for `credential_source`, which know no policy.
                     .with_custom_provider("Ec2InstanceMetadata", Box::pin(self.provider(&Recipe::Machine)).await?)
@@ -154,7 +166,7 @@ impl Chain {
             .region(Region::new(role.region.as_ref().unwrap_or(&self.region).clone()))
             .credentials_provider(self.provider(&role.base).await?)
             .identity_cache(IdentityCache::no_cache())
-            .profile_files(self.files())
+            .profile_files(files_of(&self.config))
             .profile_name(&self.profile)
             .retry_config(RetryConfig::disabled())
             .http_client(client_of(&self.issuer));
@@ -167,10 +179,18 @@ impl Chain {
         builder = role.external_id.iter().fold(builder, |builder, id| builder.external_id(id));
         Ok(role.policy.iter().fold(builder, |builder, policy| builder.policy(policy)).build().await)
     }
+}
 
-    fn files(&self) -> EnvConfigFiles {
-        EnvConfigFiles::builder().with_contents(EnvConfigFileKind::Config, &self.config).build()
-    }
+fn files_of(config: &str) -> EnvConfigFiles {
+    EnvConfigFiles::builder().with_contents(EnvConfigFileKind::Config, config).build()
+}
+
+/// The library merges this with the profile's other settings.
+fn section_with(profile: &str, keys: &Credentials) -> String {
+    let (id, secret) = (keys.access_key_id(), keys.secret_access_key());
+    let token = keys.session_token().filter(|token| !token.is_empty());
+    let token = token.map(|token| format!("aws_session_token = {token}\n")).unwrap_or_default();
+    format!("[profile {profile}]\naws_access_key_id = {id}\naws_secret_access_key = {secret}\n{token}")
 }
 
 /// `origin` follows "the credentials".
@@ -189,7 +209,7 @@ pub fn secret_of(keys: &Credentials, origin: &str) -> Result<Secret> {
     }))
 }
 
-/// Recovers the fault that an issuer handed to the library. Any other error is about the user's files or programs.
+/// Recovers the fault that an issuer handed to the library. Any other error is about the user's files.
 fn fault_of(error: &CredentialsError) -> Fault {
     let causes = || std::iter::successors(Some(error as &(dyn Error + 'static)), |error| (*error).source());
     causes().find_map(|cause| cause.downcast_ref::<Fault>().cloned()).unwrap_or_else(|| {

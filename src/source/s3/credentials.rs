@@ -8,7 +8,8 @@ use super::chain::{Chain, Recipe, Role, secret_of};
 use super::profile::Profile;
 use super::s3a::S3a;
 use crate::error::{Cause, Fault, Result, printable};
-use crate::source::objects::{Context, Login, leads_to_other_mounts, variable};
+use crate::source::objects::{Context, Login, variable};
+use crate::source::{Policy, programs};
 
 const ASSUMED_ROLE: &str = "AssumedRoleCredentialProvider";
 const SIGN_IN: &str = "Sign in as for the AWS CLI, or set `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`";
@@ -32,9 +33,10 @@ enum Place {
 }
 
 pub fn choose(s3a: &S3a, profile: &Profile, chain: &Chain, context: &Context) -> Result<Login> {
+    let policy = &context.settings.policy;
     let found = match classes(s3a, "aws.credentials.provider") {
-        listed if listed.iter().any(|class| class == ASSUMED_ROLE) => assume_role(s3a, profile)?,
-        listed => find(&listed, s3a, profile)?,
+        listed if listed.iter().any(|class| class == ASSUMED_ROLE) => assume_role(s3a, profile, policy)?,
+        listed => find(&listed, s3a, profile, policy)?,
     };
     let (recipe, origin) = match found {
         Found::Nothing(reason) => return Ok(Login::unsigned(reason)),
@@ -74,7 +76,7 @@ fn place_of(class: &str) -> Option<Place> {
 }
 
 /// Hadoop's list only reorders: its default, which every `job.xml` repeats, leaves out the profile.
-fn find(classes: &[String], s3a: &S3a, profile: &Profile) -> Result<Found> {
+fn find(classes: &[String], s3a: &S3a, profile: &Profile, policy: &Policy) -> Result<Found> {
     let listed: Vec<Place> = classes.iter().filter_map(|class| place_of(class)).collect();
     for place in listed.iter().chain(&[Place::Properties, Place::Variables, Place::Profile]) {
         let found = match place {
@@ -84,7 +86,7 @@ fn find(classes: &[String], s3a: &S3a, profile: &Profile) -> Result<Found> {
                 ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"].map(variable),
                 "in the environment",
             )?,
-            Place::Profile => from_profile(profile)?,
+            Place::Profile => from_profile(profile, policy)?,
             Place::Surroundings => None,
         };
         if let Some(found) = found {
@@ -113,7 +115,7 @@ fn from_properties(s3a: &S3a) -> Result<Option<Found>> {
     }
 }
 
-fn from_profile(profile: &Profile) -> Result<Option<Found>> {
+fn from_profile(profile: &Profile, policy: &Policy) -> Result<Option<Found>> {
     let place = format!("the AWS profile `{}`", printable(&profile.name));
     let issued = |what: String| Some(Found::Issued(Recipe::Profile, format!("{what} in {place}")));
     let role = profile.get("role_arn");
@@ -123,17 +125,15 @@ fn from_profile(profile: &Profile) -> Result<Option<Found>> {
             return Ok(Some(keys));
         }
     }
-    let is_confined = leads_to_other_mounts(&["HOME", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"]);
-    let unsupported = [
-        (role.is_some(), "mfa_serial", ""),
-        (true, "login_session", ""),
-        (is_confined, "credential_process", " where the node has other mounts than you"),
-    ];
-    if let Some((_, key, when)) =
-        unsupported.iter().find(|(applies, key, _)| *applies && profile.inherited(key).is_some())
+    let hint = "Run `eval \"$(aws configure export-credentials --format env)\"` first";
+    let unsupported = [(role.is_some(), "mfa_serial"), (true, "login_session")];
+    if let Some((_, key)) = unsupported.iter().find(|(applies, key)| *applies && profile.inherited(key).is_some()) {
+        return Ok(Some(nothing(format!("{place} uses `{key}`, which is not supported"), hint)));
+    }
+    if profile.program().is_some()
+        && let Err(reason) = programs::check_allowed(policy, &format!("`credential_process` in {place}"))
     {
-        let hint = "Run `eval \"$(aws configure export-credentials --format env)\"` first";
-        return Ok(Some(nothing(format!("{place} uses `{key}`, which is not supported{when}"), hint)));
+        return Ok(Some(Found::Nothing(reason.hint(hint))));
     }
     Ok(match (role, profile.get("sso_role_name")) {
         (Some(role), _) => issued(format!("of the role `{}`", printable(&role))),
@@ -158,11 +158,11 @@ fn from_surroundings() -> Found {
 }
 
 /// Follows `fs.s3a.assumed.role.*`.
-fn assume_role(s3a: &S3a, profile: &Profile) -> Result<Found> {
+fn assume_role(s3a: &S3a, profile: &Profile, policy: &Policy) -> Result<Found> {
     let setting = |key: &str| s3a.get(&format!("assumed.role.{key}"));
     let arn =
         setting("arn").ok_or_else(|| Fault::other(format!("`{ASSUMED_ROLE}` needs `fs.s3a.assumed.role.arn`")))?;
-    let (base, origin) = match find(&classes(s3a, "assumed.role.credentials.provider"), s3a, profile)? {
+    let (base, origin) = match find(&classes(s3a, "assumed.role.credentials.provider"), s3a, profile, policy)? {
         Found::Nothing(reason) => return Ok(Found::Nothing(reason)),
         Found::Keys(keys, origin) => {
             let (id, secret) = (keys.access_key_id().to_owned(), keys.secret_access_key().to_owned());

@@ -4,6 +4,7 @@ mod chain;
 mod credentials;
 mod encryption;
 mod endpoint;
+mod process;
 mod profile;
 mod s3a;
 
@@ -40,7 +41,7 @@ fn bucket_of(url: &Url) -> Result<String> {
 }
 
 pub fn names_a_program() -> bool {
-    Profile::load().is_ok_and(|profile| profile.inherited("credential_process").is_some())
+    Profile::load().is_ok_and(|profile| profile.program().is_some())
 }
 
 struct S3 {

@@ -18,6 +18,16 @@ pub struct Profile {
     sections: BTreeMap<String, Section>,
 }
 
+/// A `credential_process`.
+#[derive(Clone, serde::Serialize)]
+pub struct Program {
+    /// The profile that names it.
+    pub profile: String,
+    pub command_line: String,
+    /// Its credentials only serve to assume a role.
+    pub is_for_role: bool,
+}
+
 impl Profile {
     /// The profile that the environment selects, as its files are now.
     pub fn load() -> Result<Self> {
@@ -52,11 +62,26 @@ impl Profile {
 
     /// The setting of this profile, or else of the first one that its role is assumed from.
     pub fn inherited(&self, key: &str) -> Option<String> {
+        self.lineage().find_map(|name| self.of(&name, key))
+    }
+
+    /// The program that this profile's credentials begin with, unless something else comes before it.
+    pub fn program(&self) -> Option<Program> {
+        let is_for_role = self.of(&self.name, "role_arn").is_some();
+        let has_keys =
+            self.lineage().skip(is_for_role.into()).any(|name| self.of(&name, "aws_access_key_id").is_some());
+        let profile = self.lineage().last()?;
+        let others = ["credential_source", "web_identity_token_file", "sso_role_name"];
+        let is_first = !has_keys && others.iter().all(|key| self.of(&profile, key).is_none());
+        let command_line = self.of(&profile, "credential_process").filter(|_| is_first)?;
+        Some(Program { profile, command_line, is_for_role })
+    }
+
+    /// The names of this profile and of those that its role is assumed from.
+    fn lineage(&self) -> impl Iterator<Item = String> {
         let source = |name: &String| self.of(name, "role_arn").and(self.of(name, "source_profile"));
         // Profiles may name each other in a circle.
-        std::iter::successors(Some(self.name.clone()), source)
-            .take(self.sections.len())
-            .find_map(|name| self.of(&name, key))
+        std::iter::successors(Some(self.name.clone()), source).take(self.sections.len())
     }
 
     fn of(&self, profile: &str, key: &str) -> Option<String> {
@@ -68,6 +93,7 @@ impl Profile {
     }
 
     /// Both files as one, for the library. Its own parser rejects much that the AWS CLI reads, such as indented keys.
+    /// It is not told of programs.
     pub fn as_config(&self) -> String {
         let line = |(key, value): (&String, &String)| match key.split_once('.') {
             Some((_, inner)) => format!("  {inner} = {value}\n"),
@@ -75,7 +101,10 @@ impl Profile {
         };
         let section = |(header, values): (&String, &Section)| {
             let is_nested_well = |key: &str| key.split_once('.').is_none_or(|(outer, _)| values.contains_key(outer));
-            let lines = values.iter().filter(|(key, _)| !key.is_empty() && is_nested_well(key)).map(line);
+            let lines = values
+                .iter()
+                .filter(|(key, _)| !matches!(key.as_str(), "" | "credential_process") && is_nested_well(key))
+                .map(line);
             format!("[{header}]\n{}", lines.collect::<String>())
         };
         self.sections.iter().map(section).collect()
