@@ -202,7 +202,9 @@ fn readers(settings: &Settings) -> Result<Readers> {
     let mut environment = credential_environment();
     environment.extend(site_variables());
     environment.extend(login_variables(["s3", "az"]));
+    let for_registries = login_variables(settings.config.public_prefixes.iter().map(url::Url::scheme));
     if !settings.is_shared() {
+        environment.extend(for_registries);
         let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         return Ok(Readers { anonymous: None, trusted: Identity::new(uid, gid, Vec::new(), environment).into() });
     }
@@ -214,7 +216,8 @@ fn readers(settings: &Settings) -> Result<Readers> {
         return Err(Fault::other("`fetch_user` must not be root"));
     }
     environment.insert("HOME".to_owned(), account.home.to_string_lossy().into_owned());
-    let trusted = Identity::new(account.uid, account.gid, account.groups, environment.clone()).into_fetch_user().into();
+    let with_logins = environment.clone().into_iter().chain(for_registries).collect();
+    let trusted = Identity::new(account.uid, account.gid, account.groups, with_logins).into_fetch_user().into();
     // What the node's own login can read is not thereby public.
     let logins = ["HOME", "NETRC", "HADOOP_TOKEN_FILE_LOCATION", "HADOOP_USER_NAME"];
     environment.retain(|name, _| !logins.contains(&name.as_str()));
