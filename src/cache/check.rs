@@ -84,9 +84,7 @@ impl Cache {
         // What is under `public_prefixes` is public by the config, and needs no proof.
         let visibility = if self.trusted(url).is_some() { Some(Visibility::Private) } else { declaration.visibility };
         match self.ask(url, requester, access, need, || Job::Probe { url: url.clone(), visibility }).await? {
-            Outcome::Probed(probe, location) => {
-                Ok((self.of_pinned_replica(*probe, declaration, requester, access).await, location))
-            }
+            Outcome::Probed(probe, location) => Ok((*probe, location)),
             _ => Err(Call::unexpected()),
         }
     }
@@ -226,7 +224,7 @@ impl Cache {
                 .during(|| "the node's own user cannot read it")?,
         };
         let shape = |probe: &Probe| (probe.listing.is_some(), probe.ranges);
-        if !own.version.is_like(&probe.version) || shape(&own) != shape(probe) || probe.validated && !own.validated {
+        if own.version != probe.version || shape(&own) != shape(probe) || probe.validated && !own.validated {
             return Err(different());
         }
         match own.private_because {

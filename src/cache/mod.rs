@@ -40,7 +40,6 @@ mod progress;
 mod quota;
 mod record;
 mod references;
-mod replicas;
 mod resolve;
 mod resource;
 mod scrub;

@@ -112,7 +112,7 @@ impl Cache {
             };
             check_digest(sha256.get_or_insert_with(|| actual.clone()), &actual)?;
         }
-        let version = self.without_clock(probe.version, declaration, requester).await?;
+        let version = probe.version;
         let sizes = match probe.listing {
             Some(listing) => listing.iter().filter_map(Listed::file_size).collect(),
             None => vec![version.size.unwrap_or(0)],
@@ -188,7 +188,10 @@ impl Cache {
             };
             // A directory's time does not change with its files.
             let pinned = record.validated && !record.directory && record.version.check_pin(pin).is_ok();
+            // The digest of a web file proves its bytes, which may be from another replica than its version is.
+            let is_of_any_replica = record.sha256.is_some() && crate::resource::is_web(&record.url);
             same_shape(record)
+                && !is_of_any_replica
                 && requester.may_read(record)
                 && record.renamed.is_none()
                 && as_asked

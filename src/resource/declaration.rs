@@ -116,14 +116,13 @@ impl Declaration {
         Self { uri, name, kind, visibility, fetch, pin, pattern, classpath: false, from_hadoop: false }
     }
 
-    /// What the source of a file must show of the pin.
-    pub fn file_pin(&self) -> Pin {
-        if is_web(&self.uri.url) { self.pin.on_the_web() } else { self.pin.clone() }
-    }
-
-    /// Fails unless `version` shows that, with a message that has all of the pin.
+    /// Fails unless a file's `version` is the pinned one. A web server's replicas differ in their times and ETags, so a
+    /// digest overrules both there.
     pub fn check_file(&self, version: &Version) -> Result<()> {
-        version.check_pin(&self.file_pin()).or_else(|_| version.check_pin(&self.pin))
+        if self.pin.sha256.is_some() && is_web(&self.uri.url) {
+            return version.check_pin(&Pin { size: self.pin.size, ..Pin::default() });
+        }
+        version.check_pin(&self.pin)
     }
 
     pub fn names_an_index(&self) -> bool {

@@ -1,15 +1,11 @@
 //! What identifies one version of a source, and what a job may demand of it.
 
 use std::fmt;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Cause, Fault, Result};
-
-/// The stamp of a web server's version whose validators may only repeat the clock.
-const UNSETTLED: &str = "unsettled";
 
 /// Everything that a source tells of its identity.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,32 +29,13 @@ pub struct Pin {
 }
 
 impl Version {
-    /// A time in whole seconds that only repeats the clock has moved after this.
-    pub const TICK: Duration = Duration::from_millis(1050);
-
     pub fn mtime_ms(&self) -> Option<i64> {
         self.mtime.map(|mtime| mtime.as_nanosecond().div_euclid(1_000_000) as i64)
     }
 
-    /// Marks its time and ETag, if it has any, as too weak or too recent to rely on.
-    pub fn unsettled(self) -> Self {
-        Self { stamp: (self.mtime.is_some() || self.etag.is_some()).then(|| UNSETTLED.to_owned()), ..self }
-    }
-
-    pub fn is_unsettled(&self) -> bool {
-        self.stamp.as_deref() == Some(UNSETTLED)
-    }
-
-    /// What is left to compare where the validators do not count.
-    pub fn size_only(&self) -> Self {
-        Self { size: self.size, ..Self::default() }
-    }
-
-    /// Whether two probes have seen the same, apart from what is no validator or is overruled by a strong ETag.
-    pub fn is_like(&self, other: &Self) -> bool {
-        let is_settled_by_etag = self.etag == other.etag && self.etag.as_deref().is_some_and(is_strong);
-        self == other
-            || (self.size, &self.stamp) == (other.size, &other.stamp) && (self.is_unsettled() || is_settled_by_etag)
+    /// Whether anything but the size tells it from another version.
+    pub fn has_validator(&self) -> bool {
+        self.mtime.is_some() || self.etag.is_some()
     }
 
     /// Fails unless `actual` is this version. A response may leave out some of what the first one told.
@@ -99,28 +76,10 @@ impl Pin {
     pub fn names_a_version(&self) -> bool {
         self.mtime_ms.is_some() || self.etag.is_some()
     }
-
-    /// What a web server must show of it. Replicas differ in their times and ETags, so a digest overrules both, and a
-    /// strong ETag overrules the time.
-    pub fn on_the_web(&self) -> Self {
-        let etag = self.etag.clone().filter(|_| self.sha256.is_none());
-        let mtime_ms = self.mtime_ms.filter(|_| self.sha256.is_none() && !etag.as_deref().is_some_and(is_strong));
-        Self { mtime_ms, etag, ..self.clone() }
-    }
-
-    /// The version that a web server with this pin's validators and a file of `size` would state.
-    pub fn as_web_version(&self, size: Option<u64>) -> Version {
-        let mtime = self.mtime_ms.and_then(|time| Timestamp::from_second(time.div_euclid(1000)).ok());
-        Version { size, mtime, whole_seconds: true, etag: self.etag.clone(), stamp: None }
-    }
 }
 
 fn agree<T: PartialEq>(left: Option<T>, right: Option<T>) -> bool {
     left.zip(right).is_none_or(|(left, right)| left == right)
-}
-
-fn is_strong(etag: &str) -> bool {
-    !etag.starts_with("W/")
 }
 
 fn bare_etag(etag: &str) -> &str {

@@ -36,7 +36,7 @@ pub use self::http::{OriginId, as_batch};
 pub use self::local::{has_acl, has_node_layout};
 pub use self::proxies::proxy_variables;
 pub use self::settings::{Policy, Settings};
-use crate::error::{Cause, Fault, Result, printable};
+use crate::error::{Fault, Result, printable};
 use crate::resource::{Version, Visibility};
 
 pub const MAX_LISTED: usize = 500_000;
@@ -127,6 +127,16 @@ pub trait Source: Send + Sync {
     /// Starts reading `range`, or everything, unless the source is visibly not `version` any more.
     async fn read(&self, version: &Version, range: Option<Range<u64>>) -> Result<Body>;
 
+    /// As [`Self::read`], for bytes that a digest will prove. They may come from a replica with other validators.
+    async fn read_any_replica(&self, version: &Version, range: Option<Range<u64>>) -> Result<Body> {
+        self.read(version, range).await
+    }
+
+    /// Whether a body with the whole file fails at its last byte if it is damaged. None of it may be used before that.
+    fn checks_whole_bodies(&self) -> bool {
+        false
+    }
+
     /// Proves that the source is still `version`, and so that everything read from it until now was.
     async fn confirm(&self, version: &Version) -> Result<()>;
 
@@ -189,14 +199,6 @@ impl Purpose {
 /// What [`Source::create`] fails with if the name is taken. Callers may compare a fault with it.
 pub fn already_exists() -> Fault {
     Fault::other("it already exists")
-}
-
-/// What [`Source::read`] and [`Source::confirm`] fail with if the source's validators do not identify its content. Its
-/// responses cannot be joined then, but one alone may be read whole. Callers may compare a fault with it.
-pub fn unsteady() -> Fault {
-    Cause::Transient
-        .fault("the server's answers disagree about the file's version")
-        .hint("Pin it by its digest, with `sidefs manifest --checksum`")
 }
 
 fn not_a_directory(path: &str) -> Fault {

@@ -91,7 +91,13 @@ impl Listing {
             for (place, item) in run.items()?.into_iter().filter(|(place, _)| overlaps(place)) {
                 let wanted = range.start.max(place.start) - place.start..range.end.min(place.end) - place.start;
                 let url = child_url(directory, &item.path);
-                parts.push(Part { url, version: item.version, base: place.start, ranges: vec![wanted] });
+                parts.push(Part {
+                    url,
+                    version: item.version,
+                    has_digest: false,
+                    base: place.start,
+                    ranges: vec![wanted],
+                });
             }
         }
         Ok(parts)
@@ -171,7 +177,7 @@ mod tests {
         for _ in 0..100 {
             let start = random.u64(..size);
             let (range, mut position) = (start..random.u64(start + 1..=size), start);
-            for Part { url, base, ranges, version } in listing.parts(&url, &range).unwrap() {
+            for Part { url, base, ranges, version, .. } in listing.parts(&url, &range).unwrap() {
                 let number: usize = url.path().rsplit('/').next().unwrap().parse().unwrap();
                 assert_eq!(base, items[..number].iter().filter_map(Listed::file_size).sum::<u64>());
                 assert!(base + ranges[0].start == position && Some(ranges[0].end) <= version.size);

@@ -6,7 +6,7 @@ use url::Url;
 
 use super::{Listing, StoredListing};
 use crate::error::{Cause, Result};
-use crate::resource::{Version, is_web};
+use crate::resource::Version;
 use crate::scheduler::Shape;
 use crate::worker::Part;
 
@@ -49,11 +49,10 @@ impl PinnedSource {
     /// What a worker is to read for the sorted `ranges`.
     pub(super) fn parts(&self, listing: Option<&Listing>, ranges: &[Range<u64>]) -> Result<Vec<Part>> {
         let Some(listing) = listing else {
-            // The digest proves the bytes, whichever replicas they come from.
-            let is_any_replica = self.sha256.is_some() && is_web(&self.url);
             return Ok(vec![Part {
                 url: self.url.clone(),
-                version: if is_any_replica { self.version.size_only() } else { self.version.clone() },
+                version: self.version.clone(),
+                has_digest: self.sha256.is_some(),
                 base: 0,
                 ranges: ranges.into(),
             }]);

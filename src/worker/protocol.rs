@@ -169,6 +169,8 @@ impl Job {
 pub struct Part {
     pub url: Url,
     pub version: Version,
+    /// None of it is served until the file's digest has passed.
+    pub has_digest: bool,
     pub base: u64,
     pub ranges: Vec<Range<u64>>,
 }

@@ -16,7 +16,7 @@ use super::process::Reporter;
 use super::{Event, Outcome, Part, Piece, Question};
 use crate::error::{Cause, During, Fault, Result};
 use crate::resource::{Version, redacted};
-use crate::source::{Body, Source, as_batch, unsteady};
+use crate::source::{Body, Source, as_batch};
 
 /// Written bytes are reported once there are so many, or when no more come for a moment.
 const REPORT_BYTES: u64 = 512 << 10;
@@ -47,22 +47,7 @@ impl Transfer<'_> {
     }
 
     pub async fn confirm(&self, url: &Url, version: &Version) -> Result<()> {
-        let has_validator = version.mtime.is_some() || version.etag.is_some();
-        if has_validator { self.timed(self.open(url)?.confirm(version)).await } else { Ok(()) }
-    }
-
-    /// Starts reading everything from one response, which even an [`unsteady`] source can give.
-    async fn read_whole(&self, url: &Url, version: &Version) -> Result<Body> {
-        let source = self.open(url)?;
-        match self.timed(source.read(version, None)).await {
-            Err(fault) if fault == unsteady() => self.timed(source.read(&version.size_only(), None)).await,
-            body => body,
-        }
-    }
-
-    /// As [`Self::confirm`], for bytes that are all from one response.
-    async fn confirm_whole(&self, url: &Url, version: &Version) -> Result<()> {
-        self.confirm(url, version).await.or_else(|fault| if fault == unsteady() { Ok(()) } else { Err(fault) })
+        if version.has_validator() { self.timed(self.open(url)?.confirm(version)).await } else { Ok(()) }
     }
 
     async fn next_chunk(&self, body: &mut Body) -> Result<Option<Bytes>> {
@@ -77,13 +62,13 @@ impl Transfer<'_> {
     }
 
     pub async fn checksum(&self, url: &Url, version: &Version) -> Result<String> {
-        let (mut body, mut hasher) = (self.read_whole(url, version).await?, Sha256::new());
+        let (mut body, mut hasher) = (self.timed(self.open(url)?.read(version, None)).await?, Sha256::new());
         while let Some(chunk) = self.next_chunk(&mut body).await? {
             self.pace(url, &chunk).await?;
             // A chunk is too short for its hashing to hold up other jobs.
             hasher.update(&chunk);
         }
-        self.confirm_whole(url, version).await?;
+        self.confirm(url, version).await?;
         Ok(hex::encode(hasher.finalize()))
     }
 
@@ -100,7 +85,7 @@ impl Transfer<'_> {
     }
 
     pub async fn download(&self, url: &Url, version: &Version, raw: &File) -> Result<Piece> {
-        let mut body = self.read_whole(url, version).await?;
+        let mut body = self.timed(self.open(url)?.read(version, None)).await?;
         let (mut crc, mut size, mut reserved) = (crc32fast::Hasher::new(), 0, 0);
         while let Some(chunk) = self.next_chunk(&mut body).await? {
             if size + chunk.len() as u64 > reserved {
@@ -113,7 +98,7 @@ impl Transfer<'_> {
             crc.update(&chunk);
             size += chunk.len() as u64;
         }
-        self.confirm_whole(url, version).await?;
+        self.confirm(url, version).await?;
         Ok(Piece { range: 0..size, crc32: crc.finalize() })
     }
 
@@ -124,7 +109,7 @@ impl Transfer<'_> {
             let fetch = async {
                 let is_honoured = self.fetch_part(part, stream, position == 0, &mut writer).await?;
                 if writer.proof == Proof::Awaited {
-                    self.confirm_whole(&part.url, &part.version).await?;
+                    self.confirm(&part.url, &part.version).await?;
                     writer.proof = Proof::Seen;
                 }
                 Ok::<_, Fault>(is_honoured)
@@ -154,26 +139,26 @@ impl Transfer<'_> {
         let span = first.start..last.end;
         let everything = span.start == 0 && Some(span.end) == part.version.size;
         let source = self.open(&part.url)?;
-        let mut body = match self.timed(source.read(&part.version, (!everything).then(|| span.clone()))).await {
-            // Nothing is reported before the end, so that no other response is ever joined to this one.
-            Err(fault) if fault == unsteady() && everything && part.ranges.len() == 1 => {
-                writer.proof = Proof::Awaited;
-                self.timed(source.read(&part.version.size_only(), None)).await?
-            }
-            Err(fault) if fault == unsteady() && !stream => return Ok(false),
-            body => body?,
+        let range = (!everything).then(|| span.clone());
+        let read = match part.has_digest {
+            true => source.read_any_replica(&part.version, range),
+            false => source.read(&part.version, range),
         };
+        let mut body = self.timed(read).await?;
         if body.whole && !everything && !stream {
             return Ok(false);
         }
-        if body.is_atomic {
+        let mut last_needed = span.end;
+        if (body.whole || everything) && source.checks_whole_bodies() {
+            (writer.proof, last_needed) = (Proof::Awaited, part.version.size.unwrap_or(span.end));
+        } else if body.is_atomic {
             writer.proof = Proof::Seen;
         }
         if is_first && span.end - span.start > SHORT_BODY_BYTES {
             self.reporter.report(Event::Answered);
         }
         let (mut position, mut wanted) = (body.start, part.ranges.as_slice());
-        while position < span.end {
+        while position < last_needed {
             let chunk = match tokio::time::timeout(REPORT_DELAY, body.chunks.try_next()).await {
                 Ok(chunk) => chunk?,
                 Err(_) => {
@@ -231,6 +216,8 @@ struct Writer<'a> {
     base: u64,
     reporter: &'a Reporter,
     proof: Proof,
+    /// Earlier runs that still await their proof.
+    withheld: Vec<Piece>,
     run: Range<u64>,
     run_started: Instant,
     crc: crc32fast::Hasher,
@@ -239,13 +226,15 @@ struct Writer<'a> {
 impl<'a> Writer<'a> {
     fn new(raw: &'a File, base: u64, reporter: &'a Reporter, confirm: bool) -> Self {
         let proof = if confirm { Proof::Awaited } else { Proof::Left };
-        Self { raw, base, reporter, proof, run: 0..0, run_started: Instant::now(), crc: Default::default() }
+        let (withheld, crc) = Default::default();
+        Self { raw, base, reporter, proof, withheld, run: 0..0, run_started: Instant::now(), crc }
     }
 
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         let offset = self.base + offset;
         if self.run.is_empty() || self.run.end != offset {
-            self.report();
+            self.end_run();
+            self.offer();
             (self.run, self.run_started) = (offset..offset, Instant::now());
         }
         self.reporter.shared.writes.write_at(self.raw, bytes, offset)?;
@@ -260,17 +249,21 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Reports the run, unless it must be confirmed first.
+    /// Reports what has been written, unless it must be confirmed first.
     fn offer(&mut self) {
-        if self.proof != Proof::Awaited {
-            self.report();
+        if self.proof == Proof::Awaited {
+            return;
+        }
+        self.end_run();
+        for piece in self.withheld.drain(..) {
+            self.reporter.report(if self.proof == Proof::Seen { Event::Proven(piece) } else { Event::Wrote(piece) });
         }
     }
 
-    fn report(&mut self) {
+    fn end_run(&mut self) {
         let piece = Piece { range: std::mem::take(&mut self.run), crc32: std::mem::take(&mut self.crc).finalize() };
         if !piece.range.is_empty() {
-            self.reporter.report(if self.proof == Proof::Seen { Event::Proven(piece) } else { Event::Wrote(piece) });
+            self.withheld.push(piece);
         }
     }
 }

@@ -7,6 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, SystemTime};
 
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
 use crate::s3_mock::{Mock, Reply, Request};
 use crate::support::*;
 
@@ -80,25 +83,31 @@ fn read(node: &Node, options: &str) -> Vec<u8> {
     fs::read(path).unwrap()
 }
 
-#[test]
-fn replicas_with_their_own_validators_are_read_with_and_without_a_pin() {
-    let (node, content) = (Node::start(), random_bytes(SIZE, 1));
-    let replicas = Replicas::start(3, Quirks::default(), &content);
-    assert!(read(&node, &format!("--files {}", replicas.url)) == content);
-    for options in ["", "--checksum"] {
-        // A private copy is probed over another connection than the manifest was.
-        let node = Node::start();
-        node.sh(&format!("sidefs manifest {options} --files {} > m.json", replicas.url)).ok();
-        assert!(read(&node, "--manifest m.json --visibility private") == content, "{options}");
-    }
+/// The option for a manifest that pins `url` as `f` by the digest of `content`, and by validators that nobody states.
+fn by_digest(node: &Node, url: &str, content: impl AsRef<[u8]>) -> String {
+    let sha256 = hex::encode(Sha256::digest(content));
+    let resource = json!({"uri": url, "name": "f", "sha256": sha256, "etag": "elsewhere", "mtime_ms": 1});
+    node.write("m.json", json!({"version": 1, "resources": [resource]}).to_string());
+    "--manifest m.json".into()
+}
+
+fn assert_has_changed(node: &Node, options: &str) {
+    assert_eq!(node.sh(&format!("sidefs run {options} -- cat f")).fails(&["the source changed"]).stdout, "");
 }
 
 #[test]
-fn replicas_that_really_differ_are_never_blended() {
-    let (node, replicas) = (Node::start(), Replicas::start(2, closing(), &vec![b'A'; SIZE]));
-    replicas.put(1, &vec![b'B'; SIZE]);
-    let seen = read(&node, &format!("--files {}", replicas.url));
-    assert!(seen.len() == SIZE && seen.iter().all(|byte| *byte == seen[0]));
+fn replicas_with_their_own_validators_are_read_by_digest() {
+    let (node, content) = (Node::start(), random_bytes(SIZE, 1));
+    let replicas = Replicas::start(3, closing(), &content);
+    assert!(read(&node, &by_digest(&node, &replicas.url, &content)) == content);
+    assert!(replicas.origins.iter().filter(|origin| origin.requests() > 0).count() > 1);
+}
+
+#[test]
+fn a_digest_lets_no_other_bytes_through() {
+    let (node, replicas) = (Node::start(), Replicas::start(2, closing(), b"new"));
+    let run = format!("sidefs run {} -- cat f", by_digest(&node, &replicas.url, "old"));
+    assert_eq!(node.sh(&run).fails(&[]).stdout, "");
 }
 
 #[test]
@@ -111,66 +120,101 @@ fn a_change_on_all_replicas_is_a_change() {
     node.sh("sidefs run --manifest m.json -- true").exits(125).says(&["the source changed"]);
 }
 
+/// Each of these is also what a file looks like that is being rewritten in place, so one response of it may be torn.
 #[test]
-fn validators_that_never_repeat_give_one_whole_response() {
-    let contents = [text(1), text(2)];
-    let served = contents.clone();
-    let (_server, url) = counting(move |request, count| {
-        let reply = Reply::range_of(&served[count as usize % 2], request);
-        reply.with("ETag", &format!("\"{count}\"")).with("Last-Modified", &long_ago(count))
+fn validators_that_never_repeat_are_a_change() {
+    let (_server, url) = counting(|request, count| {
+        let (reply, etag) = (Reply::ok("torn"), format!("\"{count}\""));
+        match request.target.split_once('?').unwrap().1 {
+            "etag" => reply.with("ETag", &etag),
+            "both" => reply.with("ETag", &etag).with("Last-Modified", &long_ago(count)),
+            "time" => reply.with("ETag", "\"1\"").with("Last-Modified", &long_ago(count)),
+            _ => reply.with("Last-Modified", &now()).with("ETag", &format!("W/{etag}")),
+        }
     });
     let node = Node::start();
-    let seen = read(&node, &format!("--files {url}"));
-    assert!(contents.iter().any(|content| content.as_bytes() == seen));
-    if needs_root() {
-        let run = format!("sidefs run --visibility private --files {url} -- cat f");
-        assert!(contents.contains(&node.sh_as(User::ALICE, &run).ok()));
+    for manner in ["etag", "both", "time", "now"] {
+        assert_has_changed(&node, &format!("--files {url}?{manner}"));
     }
 }
 
 #[test]
-fn a_digest_overrules_validators() {
-    let content = text(3);
+fn a_file_that_nginx_shows_rewritten_in_place_has_changed() {
+    let (_server, url) = counting(|_, count| {
+        // A time in the future stays recent, however slow the machine is.
+        let seconds = 4_000_000_000 + count;
+        let time = httpdate::fmt_http_date(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
+        Reply::ok("torn").with("Last-Modified", &time).with("ETag", &format!("\"{seconds:x}-4\""))
+    });
+    assert_has_changed(&Node::start(), &format!("--files {url}"));
+}
+
+#[test]
+fn many_mirrors_that_have_all_moved_on_do_not_pass_for_a_pin() {
+    let has_moved = Arc::new(AtomicBool::new(false));
+    let shown = has_moved.clone();
+    let (_server, url) = counting(move |_, count| match shown.load(SeqCst) {
+        false => Reply::object("old"),
+        true => Reply::ok("new").with("ETag", &format!("\"m{count}\"")).with("Last-Modified", &long_ago(count)),
+    });
+    let node = Node::start();
+    node.sh(&format!("sidefs manifest --files {url} > m.json")).ok();
+    let workdir = node.create("--manifest m.json");
+    has_moved.store(true, SeqCst);
+    assert_eq!(errno(fs::read(workdir.join("f"))), libc::ESTALE);
+}
+
+#[test]
+fn no_other_mirror_vouches_for_one_that_is_overwritten_in_mid_response() {
+    let (node, redirector, chosen) = (Node::start(), Origin::start(), Arc::new(AtomicUsize::new(0)));
+    let mirrors = [(); 2].map(|()| Origin::with(Quirks { no_etag: true, ..Quirks::default() }));
+    let (targets, choice) = (mirrors.each_ref().map(|mirror| mirror.put("f", [b'A'; 1000])), chosen.clone());
+    redirector.intercept(move |_| Some(Trouble::Redirect(targets[choice.load(SeqCst)].clone())));
+    let path = mirrors[0].path("f");
+    mirrors[0].intercept(move |request| {
+        let (path, chosen) = (path.clone(), chosen.clone());
+        let overwrite = move || {
+            fs::write(path, [b'B'; 1000]).unwrap();
+            chosen.store(1, SeqCst);
+        };
+        request.is_get.then(|| Trouble::Halfway(Box::new(overwrite)))
+    });
+    assert_has_changed(&node, &format!("--files {}", redirector.url("f")));
+}
+
+#[test]
+fn no_cached_head_vouches_for_bytes_once_a_newer_version_has_answered() {
+    let (has_sent, has_told) = (AtomicBool::new(false), AtomicBool::new(false));
+    let (_server, url) = counting(move |request, _| {
+        let is_get = request.method == "GET";
+        match has_sent.fetch_or(is_get, SeqCst) && (is_get || !has_told.swap(true, SeqCst)) {
+            true => Reply::ok("next").with("Last-Modified", &long_ago(1)),
+            false => Reply::ok("torn").with("Last-Modified", &long_ago(0)).with("Age", "60"),
+        }
+    });
+    assert_has_changed(&Node::start(), &format!("--files {url}"));
+}
+
+#[test]
+fn a_digest_overrules_validators_that_never_repeat() {
+    let (node, content) = (Node::start(), text(3));
     let served = content.clone();
-    let (server, url) = counting(move |request, count| {
-        Reply::range_of(&served, request).with("ETag", &format!("\"{count}\"")).with("Last-Modified", &long_ago(count))
+    let (_server, url) = counting(move |request, count| {
+        Reply::range_of(&served, request).with("ETag", &format!("\"{count}\"")).with("Last-Modified", &now())
+    });
+    assert!(read(&node, &by_digest(&node, &url, &content)) == content.as_bytes());
+}
+
+#[test]
+fn a_copy_that_its_digest_has_proved_does_not_pass_for_an_etag() {
+    let (_server, url) = counting(|request, _| match &*request.method {
+        "HEAD" => Reply::ok("new").with("ETag", "\"2\""),
+        _ => Reply::ok("old").with("ETag", "\"1\""),
     });
     let node = Node::start();
-    node.sh(&format!("sidefs manifest --checksum --files {url} > m.json")).ok();
-    let before = server.seen().len();
-    assert!(read(&node, "--manifest m.json") == content.as_bytes());
-    assert!(server.seen()[before..].iter().all(|request| request.header("connection").is_empty()), "it asked again");
-}
-
-#[test]
-fn a_file_that_is_rewritten_all_the_time_has_changed() {
-    let (_server, url) =
-        counting(|_, count| Reply::ok("torn").with("ETag", &format!("\"{count}\"")).with("Last-Modified", &now()));
-    let node = Node::start();
-    assert_eq!(errno(fs::read(node.create(&format!("--files {url}")).join("f"))), libc::ESTALE);
-}
-
-#[test]
-fn an_equal_strong_etag_overrules_the_time() {
-    let (server, url) =
-        counting(|_, count| Reply::ok("rows").with("ETag", "\"1\"").with("Last-Modified", &long_ago(count)));
-    let run = format!("sidefs manifest --files {url} > m.json; sidefs run --manifest m.json -- cat f");
-    let node = Node::start();
-    assert_eq!(node.sh(&format!("{run}; sidefs run --files {url} -- cat f")).ok(), "rowsrows");
-    assert_eq!(node.resources().len(), 1);
-    assert!(server.seen().iter().all(|request| request.header("connection").is_empty()), "it asked again");
-}
-
-#[test]
-fn a_time_that_is_always_now_is_not_compared() {
-    let (_server, url) =
-        counting(|_, count| Reply::ok("rows").with("Last-Modified", &now()).with("ETag", &format!("W/\"{count}\"")));
-    let (_plain, plain_url) = counting(|_, _| Reply::ok("rows").with("Last-Modified", &now()));
-    let (node, files) = (Node::start(), format!("--files {url},{plain_url}#g"));
-    node.sh(&format!("sidefs manifest {files} > m.json")).ok();
-    for options in [&*files, "--manifest m.json"] {
-        assert_eq!(node.sh(&format!("sidefs run {options} -- sh -c 'sleep 1.1; cat f g'")).ok(), "rowsrows");
-    }
+    assert_eq!(node.sh(&format!("sidefs run {} -- cat f", by_digest(&node, &url, "old"))).ok(), "old");
+    node.sh(&format!("sidefs manifest --files {url} > m.json")).ok();
+    assert_has_changed(&node, "--manifest m.json");
 }
 
 #[test]
@@ -188,14 +232,23 @@ fn a_recent_time_that_stands_still_is_compared() {
 }
 
 #[test]
-fn a_store_that_answers_head_itself_and_redirects_get_is_read() {
-    let (node, storage, content) = (Node::start(), Origin::start(), text(4));
-    let (stored, described) = (storage.put("blob", &content), content.clone());
-    let (_server, url) = counting(move |request, _| match &*request.method {
-        "HEAD" => Reply::object(&described).with("Accept-Ranges", "bytes"),
-        _ => Reply::ok("").status(302).with("Location", &stored),
-    });
-    assert!(read(&node, &format!("--files {url}")) == content.as_bytes());
+fn a_redirect_to_one_version_is_not_taken_for_the_next_of_the_same_size() {
+    for answers_head in [false, true] {
+        let (node, storage, latest) = (Node::start(), Origin::start(), Arc::new(AtomicUsize::new(0)));
+        let (contents, current) = (["one", "two"], latest.clone());
+        let targets = contents.map(|content| storage.put(content, content));
+        let (_server, url) = counting(move |request, _| match current.load(SeqCst) {
+            index if answers_head && request.method == "HEAD" => Reply::ok("any").with("ETag", &format!("\"{index}\"")),
+            index => Reply::ok("").status(302).with("Location", &targets[index]),
+        });
+        for (index, content) in contents.into_iter().enumerate() {
+            latest.store(index, SeqCst);
+            assert_eq!(node.sh(&format!("sidefs run {} -- cat f", by_digest(&node, &url, content))).ok(), content);
+        }
+        if answers_head {
+            assert_has_changed(&node, &format!("--files {url}"));
+        }
+    }
 }
 
 #[test]
@@ -206,20 +259,23 @@ fn what_a_stale_cache_or_a_compressing_proxy_sends_is_not_the_pinned_file() {
         _ => Reply::object("3\r\nzip\r\n0\r\n\r\n").with("Content-Encoding", "gzip").chunked(),
     });
     let node = Node::start();
-    for (query, cause) in [("", "older version"), ("?compressed", "encoding")] {
-        let outcome = node.sh(&format!("sidefs run --files {url}{query} -- cat f")).fails(&[cause]);
-        assert!(outcome.stdout.is_empty() && !outcome.stderr.contains("changed"), "{outcome:?}");
+    for (query, cause) in [("", "the source changed"), ("?compressed", "encoding")] {
+        assert_eq!(node.sh(&format!("sidefs run --files {url}{query} -- cat f")).fails(&[cause]).stdout, "");
     }
 }
 
 #[test]
 fn a_head_from_a_stale_cache_does_not_hide_a_change() {
-    let (_server, url) = counting(|request, _| match &*request.method {
-        "HEAD" => Reply::ok("old").with("Last-Modified", &long_ago(0)).with("Age", "60"),
-        _ => Reply::object("new"),
+    let (_server, url) = counting(|request, _| match (&*request.method, &*request.target) {
+        ("HEAD", "/f") => Reply::ok("old").with("Last-Modified", &long_ago(0)).with("Age", "60"),
+        ("HEAD", _) => Reply::ok("old").with("ETag", "\"0\"").with("Age", "60"),
+        (_, "/f") => Reply::object("new"),
+        _ => Reply::object("new").without("Last-Modified"),
     });
     let node = Node::start();
-    assert_eq!(errno(fs::read(node.create(&format!("--files {url}")).join("f"))), libc::ESTALE);
+    for query in ["", "?no-times"] {
+        assert_has_changed(&node, &format!("--files {url}{query}"));
+    }
 }
 
 #[test]

@@ -128,6 +128,33 @@ fn a_netrc_password_is_a_bearer_token_if_the_server_asks_for_one_or_there_is_no_
 }
 
 #[test]
+fn a_basic_login_works_at_a_server_that_asks_only_for_a_token() {
+    // The second is `:secret`.
+    let server = Mock::start(|request| match request.header("authorization") {
+        LOGIN | "Basic OnNlY3JldA==" => Reply::object("rows"),
+        _ => Reply::error(401, "", "").with("WWW-Authenticate", "Bearer realm=\"x\""),
+    });
+    let node = Node::start();
+    let url = server.endpoint.replace("//", "//:secret@");
+    assert_eq!(node.sh(&format!("sidefs run --files {url}/f -- cat f")).ok(), "rows");
+    node.write(".netrc", NETRC);
+    assert_eq!(cat(&node, &server, "f").ok(), "rows");
+}
+
+#[test]
+fn a_token_is_tried_after_a_bare_refusal_and_its_own_failure_does_not_hide_that() {
+    let server = Mock::start(|request| match (request.header("authorization"), &*request.target) {
+        ("Bearer secret", "/token") => Reply::object("rows"),
+        ("Bearer secret", _) => Reply::error(400, "", ""),
+        _ => Reply::error(403, "", ""),
+    });
+    let node = Node::start();
+    node.write(".netrc", NETRC);
+    assert_eq!(cat(&node, &server, "token").ok(), "rows");
+    cat(&node, &server, "closed").exits(125).says(&["403"]);
+}
+
+#[test]
 fn the_default_entry_goes_only_to_the_declared_origin() {
     let (node, elsewhere) = (Node::start(), Mock::start(|_| Reply::error(401, "", "")));
     let target = format!("{}/f", elsewhere.endpoint);

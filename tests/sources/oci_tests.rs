@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use serde_json::json;
 
@@ -140,6 +141,49 @@ fn a_blob_or_manifest_that_is_not_its_digest_is_not_served() {
     let pinned = manifest["digest"].as_str().unwrap();
     registry.damage(pinned, |text| text.replace("\"f\"", "\"g\""));
     node.sh(&cat(&format!("{name}@{pinned}"))).exits(125).says(&["in its manifest", "expected sha256"]);
+}
+
+#[test]
+fn no_byte_of_a_large_blob_is_served_before_a_digest_that_can_be_checked() {
+    let right = random_bytes(6 << 20, 4);
+    let (blob, mut damaged) = (format!("v2/m/blobs/{}", digest(&right)), right.clone());
+    damaged[0] ^= 1;
+    for ignores_ranges in [true, false] {
+        let (node, server) = (Node::start(), Origin::with(Quirks { ignores_ranges, ..Quirks::default() }));
+        let layer = json!({"digest": digest(&right), "size": right.len()});
+        server.put("v2/m/manifests/1", json!({"layers": [layer]}).to_string());
+        server.put(&blob, &right);
+        let mut options = format!("--files {}#f", server.url("m:1").replace("http", "oci"));
+        assert!(fs::read(node.create(&options).join("f")).unwrap() == right);
+        if !ignores_ranges {
+            node.sh(&format!("sidefs manifest --checksum {options} > m.json")).ok();
+            options = format!("--manifest {}", node.path("m.json").display());
+        }
+        server.put(&blob, &damaged);
+        // This gives the first half the time to reach the reader, if anything lets it.
+        let pause = || Trouble::Halfway(Box::new(|| std::thread::sleep(Duration::from_millis(300))));
+        server.intercept(move |request| (ignores_ranges && request.target.contains("/blobs/")).then(pause));
+        let first_byte = format!("sidefs run {options} -- od -N1 f");
+        assert!(!Node::start().sh(&first_byte).fails(&["expected sha256"]).stdout.contains("0000001"));
+    }
+}
+
+#[test]
+fn yarn_and_public_prefixes_find_a_login_by_its_variable() {
+    let Some(mut registry) = Registry::start() else { return };
+    ["shared", "closed"].iter().for_each(|name| drop(registry.push(name, "1", &[("f", name.as_bytes())])));
+    let (mut sandbox, address) = (Sandbox::new(), registry.serve_with_password(""));
+    sandbox.write("logins/config.json", config(&address, json!({"auth": LOGIN})));
+    sandbox.environment.push(("DOCKER_CONFIG".into(), sandbox.path("logins").display().to_string()));
+    let node = Node::start_in(sandbox, &format!("public_prefixes = ['oci://{address}/shared']"));
+    assert_eq!(node.sh(&format!("unset DOCKER_CONFIG; {}", cat(&format!("{address}/shared:1")))).ok(), "shared");
+    let closed = cat(&format!("{address}/closed:1"));
+    node.sh(&closed.replace("run", "run --visibility public")).exits(125).says(&["cannot be public"]);
+
+    // Only one who has logged in learns that there is no such tag.
+    let entry =
+        format!("SIDEFS_YARN_ENTRY_0='uri=oci://{address}/closed:2&type=FILE&visibility=PRIVATE&mtime=0&name=f'");
+    node.sh(&format!("{entry} sidefs yarn launch --id c --app a --job-user me -- true")).fails(&["does not exist"]);
 }
 
 #[test]

@@ -42,12 +42,6 @@ const LONG_BODY_BYTES: u64 = 128 << 10;
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct OriginId(u64);
 
-impl OriginId {
-    fn of(url: &Url) -> Self {
-        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(url.origin()))
-    }
-}
-
 /// Whether a client obeys the proxy variables.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Route {
@@ -88,7 +82,6 @@ struct Visits {
     may_be_connected: bool,
     served: Option<Instant>,
     stalled: Option<Instant>,
-    has_clock: bool,
 }
 
 impl History {
@@ -204,7 +197,7 @@ impl Clients {
     async fn send_once(&self, request: RequestBuilder) -> Result<Response> {
         let (client, request) = request.build_split();
         let mut request = request.map_err(transport_fault)?;
-        let origin = OriginId::of(request.url());
+        let origin = OriginId(BuildHasherDefault::<DefaultHasher>::new().hash_one(request.url().origin()));
         let stalled = {
             let mut history = self.history.lock();
             let visits = history.of(origin);
@@ -235,15 +228,6 @@ impl Clients {
             _ => self.note_unserved(origin),
         }
         answer.map_err(transport_fault)
-    }
-
-    /// The origin of `url` has been seen to state the present as a file's time, which takes a second to find out.
-    pub(super) fn note_clock(&self, url: &Url) {
-        self.history.lock().of(OriginId::of(url)).has_clock = true;
-    }
-
-    pub(super) fn has_clock(&self, url: &Url) -> bool {
-        self.history.lock().of(OriginId::of(url)).has_clock
     }
 
     fn note_unserved(&self, origin: OriginId) {

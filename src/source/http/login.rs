@@ -38,8 +38,8 @@ impl Login {
         Some(Self { user: entry.login.clone(), password: entry.password.clone(), description })
     }
 
-    /// A password with no user can only be a token.
-    pub fn is_token(&self) -> bool {
+    /// A password with no user is likely a token.
+    pub fn may_be_token(&self) -> bool {
         self.user.is_empty()
     }
 

@@ -1,13 +1,15 @@
 //! `http:` and `https:`.
 //!
 //! No conditional headers are sent: servers may ignore them, so the validators of each response are compared instead.
+//!
+//! An answer with other validators is always a change, and is never asked for again. It may only be another replica's, or
+//! repeat the clock, but a file that is being overwritten looks the same. Only a digest can tell them apart.
 
 mod batch;
 mod clients;
 mod guard;
 mod login;
 mod overload;
-mod replicas;
 mod sign_in;
 mod way;
 
@@ -26,10 +28,9 @@ pub use self::batch::as_batch;
 pub use self::clients::{Clients, OriginId, Route, transport_fault};
 pub(super) use self::login::challenge;
 pub use self::overload::Load;
-use self::replicas::Wanted;
 use self::way::Way;
 pub(super) use self::way::{MAX_REDIRECTS, redirect_target, too_many_redirects};
-use super::{Body, Probe, Settings, Source, unsteady};
+use super::{Body, Probe, Settings, Source};
 use crate::error::{Cause, Fault, Outlook, Result};
 use crate::resource::Version;
 
@@ -44,10 +45,8 @@ pub struct Http {
     settings: Arc<Settings>,
     /// Where the versions that were last asked for have been found.
     ways: Mutex<Vec<(Version, Way)>>,
-    /// The origin on the way that has asked for a bearer token.
+    /// The origin on the way that has taken the login as a bearer token.
     wants_token: Mutex<Option<Origin>>,
-    /// A pinned version has answered after another one did.
-    has_replicas: AtomicBool,
     refuses_head: AtomicBool,
     needs_netrc: AtomicBool,
     /// A redirect has at some time led to another scheme, host or port.
@@ -63,8 +62,6 @@ struct Ask<'a> {
     check: bool,
     /// It goes straight to where this version was last found.
     way_to: Option<&'a Version>,
-    /// It closes its connection, so that the next request may reach another replica.
-    moves_on: bool,
 }
 
 impl<'a> Ask<'a> {
@@ -72,18 +69,10 @@ impl<'a> Ask<'a> {
         Self { way_to: Some(version), ..Self::default() }
     }
 
-    /// For a request that has been answered with the wrong version.
-    fn elsewhere() -> Self {
-        Self { check: true, moves_on: true, ..Self::default() }
-    }
-
     fn add_to(&self, request: RequestBuilder) -> RequestBuilder {
-        let mut request = for_bytes(request, self.range);
-        if self.check {
-            // A caching proxy must ask the origin.
-            request = request.header(header::CACHE_CONTROL, "max-age=0");
-        }
-        if self.moves_on { request.header(header::CONNECTION, "close") } else { request }
+        let request = for_bytes(request, self.range);
+        // A caching proxy must ask the origin.
+        if self.check { request.header(header::CACHE_CONTROL, "max-age=0") } else { request }
     }
 }
 
@@ -95,7 +84,6 @@ impl Http {
             settings,
             ways: Mutex::default(),
             wants_token: Mutex::default(),
-            has_replicas: false.into(),
             refuses_head: false.into(),
             needs_netrc: false.into(),
             has_left_origin: false.into(),
@@ -139,14 +127,44 @@ impl Http {
         self.refuses_head.store(true, Ordering::Relaxed);
         Ok(response)
     }
+
+    /// Fails unless an answer with the `actual` version has as many bytes as `version`, whatever its validators.
+    async fn check_length(&self, version: &Version, actual: &Version, is_encoded: bool) -> Result<()> {
+        // Without a length, the bytes may have been compressed on the way.
+        if version.size.is_none() || actual.size.map_or(!is_encoded, |size| Some(size) == version.size) {
+            return Ok(());
+        }
+        if (Version { size: None, ..version.clone() }).check_same(actual).is_err() {
+            return version.check_same(actual);
+        }
+        self.confirm(version).await?;
+        // Nothing else shows a change, so it is HEAD that was wrong.
+        self.refuses_head.store(true, Ordering::Relaxed);
+        Err(Fault::other("the server sends the file with another length or encoding than it had announced")
+            .hint("Declare the resource again"))
+    }
+
+    /// The size is always compared, and the time and ETag if `validators` is set.
+    async fn read_checking(&self, version: &Version, range: Option<Range<u64>>, validators: bool) -> Result<Body> {
+        let response = self.get(Ask { range: range.as_ref(), ..Ask::by_way_to(version) }).await?;
+        let actual = version_of(&response);
+        self.check_length(version, &actual, is_encoded(&response)).await?;
+        match version.check_same(&actual) {
+            Ok(()) => self.remember_way(version, &response),
+            Err(change) if validators => return Err(change),
+            Err(_) => return body(response, range.as_ref(), false),
+        }
+        let is_atomic =
+            has_strong_etag(version) && has_strong_etag(&actual) && is_from_object_store(response.headers());
+        body(response, range.as_ref(), is_atomic)
+    }
 }
 
 #[async_trait]
 impl Source for Http {
     async fn probe(&self) -> Result<Probe> {
         let response = self.headers(Ask::default()).await?;
-        let validated = has_strong_etag(&version_of(&response)) || is_settled(&response);
-        let version = if validated { version_of(&response) } else { version_of(&response).unsettled() };
+        let version = version_of(&response);
         self.remember_way(&version, &response);
         let private_because = if !self.url.username().is_empty() || self.url.password().is_some() {
             Some("its URL has user info")
@@ -160,7 +178,7 @@ impl Source for Http {
             is_same_for_all: private_because.is_none()
                 && !self.has_left_origin.load(Ordering::Relaxed)
                 && !sign_in::is_page(&response),
-            validated,
+            validated: has_strong_etag(&version) || is_settled(&response),
             ranges: is_partial(&response)
                 || text(&response, header::ACCEPT_RANGES).is_some_and(|unit| unit.eq_ignore_ascii_case("bytes")),
             version,
@@ -175,23 +193,18 @@ impl Source for Http {
     }
 
     async fn read(&self, version: &Version, range: Option<Range<u64>>) -> Result<Body> {
-        let response = self.find(version, Wanted::Bytes(range.as_ref())).await?;
-        let actual = version_of(&response);
-        // Only its length could show that these are the bytes that were pinned, and not those compressed on the way.
-        if is_encoded(&response) && version.size.is_some() && actual.size.is_none() {
-            return Err(self.disagreement(false, false));
-        }
-        let is_atomic =
-            has_strong_etag(version) && has_strong_etag(&actual) && is_from_object_store(response.headers());
-        body(response, range.as_ref(), is_atomic)
+        self.read_checking(version, range, true).await
+    }
+
+    async fn read_any_replica(&self, version: &Version, range: Option<Range<u64>>) -> Result<Body> {
+        self.read_checking(version, range, false).await
     }
 
     async fn confirm(&self, version: &Version) -> Result<()> {
-        match self.find(version, Wanted::Proof).await {
-            // Such a version is read from one response anyway.
-            Err(fault) if fault == unsteady() && version.is_unsettled() => Ok(()),
-            found => found.map(drop),
-        }
+        let response = self.headers(Ask::by_way_to(version)).await?;
+        version.check_proven(&version_of(&response))?;
+        self.remember_way(version, &response);
+        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use cookie_store::{CookieStore, RawCookie};
-use reqwest::{Response, header};
+use reqwest::{Response, StatusCode, header};
 use url::Url;
 
 use super::login::{self, Login, challenge};
@@ -80,12 +80,14 @@ impl Http {
     }
 
     /// Has further requests for `version` go straight to where `response` came from. So each range does not pay for the
-    /// redirects again, and a fetch stays with its mirror when a later probe is sent to another.
+    /// redirects again, and a fetch stays with its mirror when a later probe is sent to another. A size
+    /// alone fits many versions, so no way is kept for one.
     pub(super) fn remember_way(&self, version: &Version, response: &Response) {
         let is_shortcut = |way: &&Way| way.url != self.url || way.cookies.iter_any().next().is_some();
         let mut ways = self.ways.lock();
         ways.retain(|(known, _)| known != version);
-        if let Some(way) = response.extensions().get::<Way>().filter(is_shortcut) {
+        if let Some(way) = response.extensions().get::<Way>().filter(|way| version.has_validator() && is_shortcut(way))
+        {
             ways.insert(0, (version.clone(), way.clone()));
             ways.truncate(MAX_REMEMBERED_WAYS);
         }
@@ -108,20 +110,25 @@ impl Http {
         Err(too_many_redirects())
     }
 
-    /// Asks one URL, and once more if it wants the login in its other form.
+    /// Asks one URL, and once more with the login in its other form if the first is rejected. Basic comes first, since
+    /// servers take it that ask only for a token.
     async fn visit(&self, way: &mut Way, ask: &Ask<'_>, with_netrc: bool) -> Result<Response> {
         let (login, origin) = (self.login(&way.url, with_netrc), way.url.origin());
-        let as_token = login.as_ref().is_some_and(Login::is_token) || self.wants_token.lock().as_ref() == Some(&origin);
-        let response = self.send(way, ask, login.as_ref(), as_token).await?;
-        if challenge(&response, if as_token { "Basic" } else { "Bearer" }).is_none() {
-            return Ok(response);
+        let as_token = self.wants_token.lock().as_ref() == Some(&origin);
+        let mut first = self.send(way, ask, login.as_ref(), as_token).await?;
+        let Some(login) = login.filter(|_| is_rejection(&first)) else { return Ok(first) };
+        if first.status() == StatusCode::NOT_FOUND && !as_token && !login.may_be_token() {
+            return Ok(first);
         }
-        *self.wants_token.lock() = (!as_token).then_some(origin);
-        if login.is_none() {
-            return Ok(response);
+        // This frees its connection, which may be the only one that the server allows.
+        while let Ok(Some(_)) = first.chunk().await {}
+        let second = self.send(way, ask, Some(&login), !as_token).await?;
+        if second.status().is_success() {
+            *self.wants_token.lock() = (!as_token).then_some(origin);
         }
-        drop(response);
-        self.send(way, ask, login.as_ref(), !as_token).await
+        // What a server says to a form that it never asked for explains nothing.
+        let was_asked_for = challenge(&first, if as_token { "Basic" } else { "Bearer" }).is_some();
+        Ok(if is_rejection(&second) && !was_asked_for { first } else { second })
     }
 
     async fn send(&self, way: &mut Way, ask: &Ask<'_>, login: Option<&Login>, as_token: bool) -> Result<Response> {
@@ -173,6 +180,11 @@ pub fn redirect_target(url: &Url, response: &Response) -> Result<Option<Url>> {
 
 pub fn too_many_redirects() -> Fault {
     Fault::other(format!("the server redirected more than {MAX_REDIRECTS} times"))
+}
+
+/// Whether the answer may be to a login in a form that the server does not know.
+fn is_rejection(response: &Response) -> bool {
+    matches!(response.status().as_u16(), 400 | 401 | 403 | 404) && Load::of(response) == Load::Unknown
 }
 
 /// Whether a login might get a better answer. Forges tell strangers that a private file does not exist.

@@ -74,7 +74,7 @@ impl Source for Oci {
             return Err(Cause::Damaged.fault(format!("the registry's blob has {actual} bytes instead of {size}")));
         }
         let body = http::body(response, range.as_ref(), true)?;
-        if !body.whole {
+        if !body.whole && range.is_some() {
             return Ok(body);
         }
         let (mut hasher, mut seen) = (Sha256::new(), 0);
@@ -88,6 +88,10 @@ impl Source for Oci {
             Ok(chunk)
         };
         Ok(Body { is_atomic: false, chunks: body.chunks.map(check).boxed(), ..body })
+    }
+
+    fn checks_whole_bodies(&self) -> bool {
+        true
     }
 
     /// A blob never changes.
