@@ -30,6 +30,7 @@ install_programs() {
 download_package() {
     local draft
     draft=$(mktemp -d)
+    as_root apt-get update -qq
     # Without this, apt warns that its own user cannot write there.
     (cd "$draft" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$1")
     mv "$draft"/*.deb "$2"

@@ -155,15 +155,17 @@ fn a_token_is_tried_after_a_bare_refusal_and_its_own_failure_does_not_hide_that(
 }
 
 #[test]
-fn the_default_entry_goes_only_to_the_declared_origin() {
+fn the_default_entry_goes_only_to_the_declared_origin_when_that_asks() {
     let (node, elsewhere) = (Node::start(), Mock::start(|_| Reply::error(401, "", "")));
     let target = format!("{}/f", elsewhere.endpoint);
     let server = Mock::start(move |request| match request.header("authorization") {
         _ if request.target == "/away" => redirect(&target),
         LOGIN => Reply::object("rows"),
+        _ if request.target == "/mistyped" => Reply::error(404, "", ""),
         _ => Reply::error(401, "", ""),
     });
     node.write(".netrc", "default login me password secret");
+    cat(&node, &server, "mistyped").exits(125).says(&["404"]);
     assert_eq!(cat(&node, &server, "f").ok(), "rows");
     cat(&node, &server, "away").exits(125).says(&["401"]);
     assert!(elsewhere.seen().iter().all(|request| request.header("authorization").is_empty()));

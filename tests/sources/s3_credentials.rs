@@ -316,7 +316,8 @@ fn a_personal_node_reads_and_writes_with_the_machines_role_unless_its_config_for
         "export AWS_EC2_METADATA_SERVICE_ENDPOINT={}; sidefs run --files s3://public/open -- cat open; {both}",
         no_role.endpoint
     );
-    assert_eq!(run("", &script).says(&["no credentials were found", "gave none", "404"]).stdout, "anyone's");
+    let outcome = run("", &script).says(&["no credentials were found", "gave none", "404"]);
+    assert_eq!(outcome.stdout, "anyone's", "{outcome:#?}");
 }
 
 /// Runs `script` with a personal node that has no settings but a short life.
@@ -347,6 +348,22 @@ fn a_public_object_is_read_while_the_metadata_service_is_silent() {
     let store = Mock::start(move |_| Reply::object(content.get_or_init(|| given_up.load(SeqCst).to_string())));
     let script = format!("AWS_EC2_METADATA_SERVICE_ENDPOINT=http://{address} {CAT}");
     assert_eq!(on_personal_node(&sandbox_with(&store.endpoint, &store), &script).stdout, "0");
+}
+
+#[test]
+fn a_public_object_is_read_from_a_store_that_refuses_the_machines_role() {
+    if !private_network() {
+        return;
+    }
+    let metadata = metadata_service(json_keys("key", "secret", "role", LATER));
+    let store = Mock::start(|request| match request.header("authorization") {
+        "" if request.target.ends_with("/f") => Reply::object("anyone's"),
+        _ => Reply::error(403, "AccessDenied", ""),
+    });
+    // The first refusal has the role looked up.
+    let script = format!("! sidefs run --files s3://bucket/closed -- true; {CAT}");
+    let outcome = on_personal_node(&sandbox_with(&store.endpoint, &metadata), &script);
+    assert_eq!((outcome.code, &*outcome.stdout), (0, "anyone's"), "{outcome:#?}");
 }
 
 #[test]

@@ -112,8 +112,21 @@ impl S3Server {
             assert!(Instant::now() < deadline, "the S3 server did not start: {error}\n{}", log());
             std::thread::sleep(Duration::from_millis(50));
         }
+        // It takes requests while it still loads its buckets' settings, which could replace a policy that is set now.
+        let answers = |path: &str| {
+            let answer = server
+                .runtime
+                .block_on(async { server.client.get(format!("{}/{path}", server.endpoint)).send().await });
+            assert!(Instant::now() < deadline, "the S3 server does not answer `{path}`: {answer:?}");
+            answer.is_ok_and(|answer| answer.status().is_success())
+        };
+        while !answers("minio/health/cluster") {
+            std::thread::sleep(Duration::from_millis(50));
+        }
         server.request(Method::PUT, "public", b"");
-        server.request(Method::PUT, "public?policy=", PUBLIC_POLICY.as_bytes());
+        while !answers("public?list-type=2") {
+            server.request(Method::PUT, "public?policy=", PUBLIC_POLICY.as_bytes());
+        }
         server
     }
 

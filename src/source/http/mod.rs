@@ -29,7 +29,7 @@ pub use self::clients::{Clients, OriginId, Route, transport_fault};
 pub(super) use self::login::challenge;
 pub use self::overload::Load;
 use self::way::Way;
-pub(super) use self::way::{MAX_REDIRECTS, redirect_target, too_many_redirects};
+pub(super) use self::way::{MAX_REDIRECTS, is_loopback, redirect_target, too_many_redirects};
 use super::{Body, Probe, Settings, Source};
 use crate::error::{Cause, Fault, Outlook, Result};
 use crate::resource::Version;
@@ -49,6 +49,8 @@ pub struct Http {
     wants_token: Mutex<Option<Origin>>,
     refuses_head: AtomicBool,
     needs_netrc: AtomicBool,
+    /// The server has at some time answered 401.
+    has_challenged: AtomicBool,
     /// A redirect has at some time led to another scheme, host or port.
     has_left_origin: AtomicBool,
 }
@@ -86,6 +88,7 @@ impl Http {
             wants_token: Mutex::default(),
             refuses_head: false.into(),
             needs_netrc: false.into(),
+            has_challenged: false.into(),
             has_left_origin: false.into(),
         }
     }

@@ -70,6 +70,8 @@ impl Http {
         }
         let mut visited = Vec::new();
         let answer = self.follow(Way::to(&self.url), ask, with_netrc, &mut visited).await;
+        let is_challenge = answer.as_ref().is_ok_and(|response| response.status() == StatusCode::UNAUTHORIZED);
+        self.has_challenged.fetch_or(is_challenge, Relaxed);
         if with_netrc || !turns_away(&answer) || !visited.iter().any(|url| self.netrc_login(url).is_some()) {
             return answer;
         }
@@ -159,9 +161,12 @@ impl Http {
             .or_else(|| with_netrc.then(|| self.netrc_login(url)).flatten())
     }
 
-    /// So does the `default` entry, which a redirect could otherwise lead anywhere.
+    /// So does the `default` entry, which a redirect could otherwise lead anywhere. Since it names no host, it also
+    /// takes a server that has asked for a login, and a connection that nobody can listen to.
     fn netrc_login(&self, url: &Url) -> Option<Login> {
-        (!self.settings.anonymous).then(|| Login::in_netrc(url, self.is_own_origin(url))).flatten()
+        let is_private = url.scheme() == "https" || is_loopback(url);
+        let may_use_default = self.is_own_origin(url) && self.has_challenged.load(Relaxed) && is_private;
+        (!self.settings.anonymous).then(|| Login::in_netrc(url, may_use_default)).flatten()
     }
 }
 
@@ -176,6 +181,11 @@ pub fn redirect_target(url: &Url, response: &Response) -> Result<Option<Url>> {
         return Err(Fault::other(format!("the server redirects from `{from}` to `{to}`, which is not safe")));
     }
     Ok(Some(next))
+}
+
+pub fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 pub fn too_many_redirects() -> Fault {

@@ -160,6 +160,15 @@ impl Connection {
                 (region, may_move) = (actual.clone(), false);
                 continue;
             }
+            // A store that is open to strangers may know nothing of the machine's role, or give it no rights.
+            let is_unasked_for = matches!(signer, Signer::Signed(..)) && self.service.login().is_the_machines();
+            if is_unasked_for && rejection.is_refusal() && request.method.is_safe() {
+                let stranger = self.without_credentials();
+                match Box::pin(stranger.send(request.clone())).await {
+                    Err(fault) if fault.cause == Cause::Refused => {}
+                    result => return result,
+                }
+            }
             // This is how stores turn down an unsigned read that needs a key of the KMS, or someone to pay for it.
             let may_need_role = signer == Signer::Pending && rejection.status == StatusCode::BAD_REQUEST;
             if !(rejection.is_refusal() || may_need_role) || !std::mem::take(&mut may_renew) {

@@ -104,11 +104,16 @@ impl Login {
         }
     }
 
+    /// Whether it is the machine's role, which nobody has chosen for this store.
+    pub(super) fn is_the_machines(&self) -> bool {
+        matches!(&self.0, Kind::Issued(issued) if issued.absent.is_some())
+    }
+
     /// As [`Self::signer`], but it does not wait to learn whether the machine has a role. Most machines have none, and
     /// take seconds to show it.
     pub(super) async fn signer_for_reading(&self) -> Signer {
         match &self.0 {
-            Kind::Issued(issued) if issued.absent.is_some() && issued.state.lock().signer.is_none() => {
+            Kind::Issued(issued) if self.is_the_machines() && issued.state.lock().signer.is_none() => {
                 issued.begin_renewal(false);
                 Signer::Pending
             }

@@ -4,7 +4,6 @@
 //! registry. Neither follows a redirect to another origin.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -174,7 +173,8 @@ impl Repository {
             bearer.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted)).map(|it| it.1.to_unescaped())
         };
         let realm = value("realm").and_then(|realm| Url::parse(&realm).ok());
-        let is_safe = |realm: &Url| realm.scheme() == "https" || is_loopback(realm) && is_loopback(response.url());
+        let is_safe =
+            |realm: &Url| realm.scheme() == "https" || http::is_loopback(realm) && http::is_loopback(response.url());
         let realm = realm.filter(is_safe).ok_or_else(|| Fault::other("the registry names no `https` token service"))?;
         self.check_allowed(&realm).during(|| "the registry's token service")?;
         let scope = value("scope").unwrap_or_else(|| format!("repository:{}:pull", self.name));
@@ -247,7 +247,7 @@ impl Repository {
             None => request,
         };
         let scheme = self.scheme.get().copied();
-        if scheme.is_none() && is_loopback(&self.url("http", path)?) {
+        if scheme.is_none() && http::is_loopback(&self.url("http", path)?) {
             match self.follow(method.clone(), self.url("http", path)?, ask, &show).await {
                 Ok(response) if response.status() == StatusCode::BAD_REQUEST => {}
                 Err(fault) if fault.cause == Cause::Transient && fault.outlook != Outlook::Unreachable => {}
@@ -262,7 +262,7 @@ impl Repository {
     async fn follow(&self, method: Method, mut url: Url, ask: Addition<'_>, secret: Addition<'_>) -> Result<Response> {
         let origin = url.origin();
         for _ in 0..=http::MAX_REDIRECTS {
-            let route = if is_loopback(&url) { Route::Direct } else { Route::Usual };
+            let route = if http::is_loopback(&url) { Route::Direct } else { Route::Usual };
             let request = ask(self.clients.for_url(&url, route, None)?.request(method.clone(), url.clone()));
             let response = self.clients.send(if url.origin() == origin { secret(request) } else { request }).await?;
             let Some(next) = http::redirect_target(&url, &response)? else { return Ok(response) };
@@ -284,11 +284,6 @@ impl Repository {
     fn check_allowed(&self, url: &Url) -> Result<()> {
         if self.is_registry(url) { Ok(()) } else { self.settings.policy.check(url) }
     }
-}
-
-fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 fn refused(message: &str, login: &str) -> Fault {
