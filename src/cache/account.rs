@@ -124,6 +124,10 @@ impl FetchContext for Account {
         self.holders.wants_all()
     }
 
+    fn wants_opened(&self) -> bool {
+        self.holders.wants_opened()
+    }
+
     async fn reserve(&self, bytes: u64) -> Result<()> {
         let cache = self.cache.upgrade().ok_or_else(|| Cause::Other.fault("the node is stopping"))?;
         let disk = self.quota.disk();

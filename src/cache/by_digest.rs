@@ -41,7 +41,8 @@ impl Cache {
         // If the copy cannot be linked, the source is asked as for any other miss.
         let link = move || cache.link_as(&original.resource, key, &name, uid);
         let linked = disk.threads.write(link).await.ok();
-        Ok(linked.map(|(draft, resource)| draft.publish(self, resource, &requester.access, declaration.fetch)))
+        Ok(linked
+            .map(|(draft, resource)| draft.publish(self, resource, &requester.access, declaration.fetch_mode(None))))
     }
 
     fn link_as(self: &Arc<Self>, original: &Resource, key: String, name: &str, uid: u32) -> Result<(Draft, Resource)> {

@@ -83,7 +83,9 @@ impl Cache {
         let url = &declaration.uri.url;
         // What is under `public_prefixes` is public by the config, and needs no proof.
         let visibility = if self.trusted(url).is_some() { Some(Visibility::Private) } else { declaration.visibility };
-        match self.ask(url, requester, access, need, || Job::Probe { url: url.clone(), visibility }).await? {
+        let (filter, pin) = (&declaration.filter, directory_pin(declaration));
+        let job = || Job::Probe { url: url.clone(), visibility, filter: filter.clone(), pin: pin.clone() };
+        match self.ask(url, requester, access, need, job).await? {
             Outcome::Probed(probe, location) => Ok((*probe, location)),
             _ => Err(Call::unexpected()),
         }
@@ -266,10 +268,12 @@ fn not_public(reason: &str) -> Fault {
         .hint("Leave the visibility unstated to keep it private")
 }
 
-/// Hadoop records the size of a directory's own inode, and makes up a time for one in an object store.
+/// Hadoop records the size of a directory's own inode, and makes up a time for one in an object store. With a filter,
+/// the pinned size may be that of the whole, and the ETag covers the sizes anyway.
 pub fn directory_pin(declaration: &Declaration) -> Pin {
-    let Declaration { pin, from_hadoop, uri, .. } = declaration;
+    let Declaration { pin, from_hadoop, uri, filter, .. } = declaration;
     let is_prefix = matches!(uri.url.scheme(), "s3" | "s3a" | "s3n" | "gs" | "abfs" | "abfss");
     let mtime_ms = pin.mtime_ms.filter(|_| !(*from_hadoop && is_prefix));
-    Pin { size: pin.size.filter(|_| !from_hadoop), mtime_ms, ..pin.clone() }
+    let has_size = !from_hadoop && (filter.is_empty() || pin.etag.is_none());
+    Pin { size: pin.size.filter(|_| has_size), mtime_ms, ..pin.clone() }
 }

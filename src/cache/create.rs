@@ -111,7 +111,8 @@ impl Cache {
             let (stored, disk) = (record.clone(), account.disk());
             account.disk().threads.write(move || stored.write(&disk)).await?;
         }
-        Ok(Some(draft.publish(self, Resource::new(record, account), &requester.access, declaration.fetch)))
+        let fetch = declaration.fetch_mode(record.divisible_bytes());
+        Ok(Some(draft.publish(self, Resource::new(record, account), &requester.access, fetch)))
     }
 
     /// Fetches a source that states no length, since `stat` must be true. Returns the length.

@@ -15,7 +15,7 @@ pub type HolderId = u64;
 
 pub struct Holder {
     pub access: Access,
-    wants_all: bool,
+    fetch: FetchMode,
     /// It stays only for files that are still open.
     retired: bool,
     /// Present until the resource is first opened.
@@ -24,7 +24,7 @@ pub struct Holder {
 
 impl Holder {
     pub fn new(access: &Access, fetch: FetchMode) -> Self {
-        Self { access: access.clone(), wants_all: fetch != FetchMode::Demand, retired: false, siblings: None }
+        Self { access: access.clone(), fetch, retired: false, siblings: None }
     }
 }
 
@@ -98,7 +98,11 @@ impl Holders {
     }
 
     pub fn wants_all(&self) -> bool {
-        self.current.lock().values().any(|holder| holder.wants_all)
+        self.current.lock().values().any(|holder| !matches!(holder.fetch, FetchMode::Demand | FetchMode::Opened))
+    }
+
+    pub fn wants_opened(&self) -> bool {
+        self.current.lock().values().any(|holder| holder.fetch == FetchMode::Opened)
     }
 }
 

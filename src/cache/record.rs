@@ -80,6 +80,11 @@ impl Record {
         self.directory || self.kind != Kind::File
     }
 
+    /// Its size, if it is a directory whose files can be served before all of them have arrived.
+    pub fn divisible_bytes(&self) -> Option<u64> {
+        (self.directory && self.validated && self.sha256.is_none()).then_some(self.size)
+    }
+
     /// All that there is to fetch.
     pub fn total_size(&self) -> u64 {
         self.size.saturating_add(self.archive.as_ref().map_or(0, |archive| archive.header.archive_size))

@@ -150,10 +150,11 @@ impl Cache {
     ) -> Result<Option<Hold>> {
         self.await_news().await?;
         for resource in self.catalog.by_alias(alias) {
+            let fetch = declaration.fetch_mode(resource.record.divisible_bytes());
             if fits(&resource.record)
                 && resource.is_usable().await
                 && (extent == Extent::Any || resource.is_whole())
-                && let Some(hold) = self.hold(&resource, &requester.access, declaration.fetch)
+                && let Some(hold) = self.hold(&resource, &requester.access, fetch)
             {
                 // A listing is charged to a holder, so it is read only now.
                 match resource.load_content().await?.remote().listing().await {

@@ -24,6 +24,8 @@ use crate::worker::{Job, Work};
 
 /// A scan may fill a quarter of the machine's memory.
 const MEMORY_SHARE: u64 = 4;
+/// With `--fetch opened`, a task that has read no more of a directory's files than this is choosing them one by one.
+const FEW_FILES: usize = 12;
 const BATCH_MEMBERS: usize = 64;
 const BATCH_BYTES: u64 = 4 << 20;
 /// One batch is inflated while another is read and a third is on its way to the worker.
@@ -51,7 +53,8 @@ impl Warming {
 impl Resource {
     /// A reader has started on a member. `mount` is the node's directory.
     pub fn warm_around(self: &Arc<Self>, node: u32, mount: &Path) {
-        if self.account.wants_all() && self.warming.purpose_of_read(node) == Purpose::Task {
+        let is_wanted = self.account.wants_all() || self.account.wants_opened();
+        if is_wanted && self.warming.purpose_of_read(node) == Purpose::Task {
             let start = || {
                 let (reads, queue) = unbounded_channel();
                 tokio::spawn(follow(Arc::downgrade(self), mount.join(self.record.path()), queue));
@@ -92,7 +95,11 @@ async fn guess(
     }
     let (directory, position) = tree.query(move |tree| tree.place(node)).await?.unwrap_or_default();
     let (pattern, fetcher) = (policy.after_read(directory), &archive.remote().fetcher);
-    if pattern.is_scan && fetcher.is_on(Prefetcher::Scan) {
+    let may_fetch_all = archive.remote().context.wants_all() || archive.is_whole();
+    if !may_fetch_all && policy.covered() <= FEW_FILES {
+        return Ok(None);
+    }
+    if pattern.is_scan && may_fetch_all && fetcher.is_on(Prefetcher::Scan) {
         let (tree, system) = (tree.clone(), rustix::system::sysinfo());
         let memory = system.totalram * u64::from(system.mem_unit) / MEMORY_SHARE;
         let all = tokio::task::spawn_blocking(move || members::all_from(&tree, node, memory)).await??;

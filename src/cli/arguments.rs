@@ -298,9 +298,15 @@ pub struct Resources {
     /// Who shares the cached copies [default: public where that can be proved, else private]
     #[arg(long)]
     pub visibility: Option<Visibility>,
-    /// When bytes are fetched [default: lazy]
+    /// When bytes are fetched [default: opened for a directory of more than 1 MiB, else lazy]
     #[arg(long)]
     pub fetch: Option<FetchMode>,
+    /// Of the directories among the resources, show only the files that match; repeats add up
+    #[arg(long, value_name = "GLOB")]
+    pub include: Vec<String>,
+    /// Leave out the files that match, even if they are included; repeats add up
+    #[arg(long, value_name = "GLOB")]
+    pub exclude: Vec<String>,
     /// Those that came by another way than the command line.
     #[arg(skip)]
     pub declared: Vec<Declaration>,

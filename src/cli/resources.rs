@@ -10,7 +10,7 @@ use crate::container::Job;
 use crate::control::{self, Client, Request, ResourceView, Status};
 use crate::error::{During, Fault, Result};
 use crate::resource::hadoop::Properties;
-use crate::resource::{Declaration, Kind, Visibility, manifest, split_list};
+use crate::resource::{DIRECTORY_DIGEST_PREFIX, Declaration, Filter, Kind, Visibility, manifest, split_list};
 use crate::source::{Policy, Settings};
 use crate::worker::{credential_environment, login_variables, site_variables};
 use crate::{text, users};
@@ -40,8 +40,11 @@ impl Resources {
                 declarations.push(Declaration { classpath: option == "libjars", ..declaration });
             }
         }
+        let filter = Filter { include: self.include.clone(), exclude: self.exclude.clone() };
+        filter.check().during(|| "In `--include` or `--exclude`")?;
         for declaration in &mut declarations {
-            declaration.fetch = self.fetch.unwrap_or(declaration.fetch);
+            declaration.state_fetch(self.fetch);
+            add_filter(declaration, &filter)?;
             // A job that says `private` is never made public from outside.
             let stated = declaration.visibility.filter(|_| self.visibility == Some(Visibility::Public));
             declaration.visibility = stated.or(self.visibility).or(declaration.visibility);
@@ -68,6 +71,19 @@ impl Resources {
             Fault::other("No resources are given").hint("Name some with `--files`, `--archives` or `--manifest`")
         })
     }
+}
+
+/// A manifest's own globs stay, since its pin is of the files that they select.
+fn add_filter(declaration: &mut Declaration, filter: &Filter) -> Result<()> {
+    if filter.is_empty() || !declaration.filter.is_empty() {
+        return Ok(());
+    }
+    if declaration.pin.sha256.as_ref().is_some_and(|digest| digest.starts_with(DIRECTORY_DIGEST_PREFIX)) {
+        let message = format!("The `sha256` of `{}` covers all of its files, so none can be left out", declaration.uri);
+        return Err(Fault::other(message).hint("Give `--include` and `--exclude` to `sidefs manifest` instead"));
+    }
+    declaration.filter = filter.clone();
+    Ok(())
 }
 
 /// Whether Slurm or YARN runs this command, and not a person in an interactive job.

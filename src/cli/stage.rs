@@ -14,8 +14,8 @@ use crate::control::{Client, Owner, Request};
 use crate::error::{Cause, During, Fault, Result};
 use crate::resource::hadoop::Properties;
 use crate::resource::{
-    DIRECTORY_DIGEST_PREFIX, Declaration, Pin, Uri, Version, Visibility, check_digest, child_url, encode_name,
-    sibling_url, source_name,
+    DIRECTORY_DIGEST_PREFIX, Declaration, Pin, Selector, Uri, Version, Visibility, check_digest, child_url,
+    encode_name, sibling_url, source_name,
 };
 use crate::source::uploading::{Acquaintance, note_activity, persist};
 use crate::source::{Listed, ListedKind, Source, Sources};
@@ -45,8 +45,8 @@ pub fn stage(client: &Client, mut job: Job, owner: &Owner, directory: &str, chec
         let (job, owner) = (Job { declarations: alone, ..Job::default() }, owner.clone());
         let request = Request::Pin { job, owner, checksum: declaration.pin.sha256.is_some() };
         for local in client.ask::<Vec<Declaration>>(&request)? {
-            let (url, digest) =
-                plan(&local.uri, &directory.url, &mut uploads).during(|| format!("Cannot stage `{}`", local.uri))?;
+            let (url, digest) = plan(&local.uri, &local.filter.selector()?, &directory.url, &mut uploads)
+                .during(|| format!("Cannot stage `{}`", local.uri))?;
             let is_file = !digest.starts_with(DIRECTORY_DIGEST_PREFIX);
             if local.names_an_index() && is_file {
                 uploads.push(archive_of(&local.uri, &url).during(|| format!("Cannot stage `{}`", local.uri))?);
@@ -80,13 +80,16 @@ pub fn stage(client: &Client, mut job: Job, owner: &Owner, directory: &str, chec
 }
 
 /// Adds the uploads for one source. Returns the URL and the digest of its copy.
-fn plan(source: &Uri, directory: &Url, uploads: &mut Vec<Upload>) -> Result<(Url, String)> {
+fn plan(source: &Uri, selector: &Selector, directory: &Url, uploads: &mut Vec<Upload>) -> Result<(Url, String)> {
     let root = source.local_path().ok_or_else(|| Fault::other("it is not a local path"))?;
     let mut files = Vec::new();
     for entry in walkdir::WalkDir::new(&root).follow_links(true).sort_by_file_name() {
         let entry = entry.map_err(Fault::other)?;
         let parts = entry.path().components().skip(root.components().count());
         let relative: String = parts.map(|part| format!("/{}", encode_name(part.as_os_str().as_bytes()))).collect();
+        if entry.depth() > 0 && !selector.selects(&relative[1..], entry.file_type().is_dir()) {
+            continue;
+        }
         if entry.file_type().is_file() {
             files.push((relative, text::sha256(fs_err::File::open(entry.path())?)?, entry.into_path()));
         } else if entry.file_type().is_dir() && entry.depth() > 0 && fs_err::read_dir(entry.path())?.next().is_none() {

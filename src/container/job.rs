@@ -72,8 +72,13 @@ pub async fn bind(cache: &Arc<Cache>, job: &Job, requester: &Requester) -> Resul
     let started = Instant::now();
     let named = named(cache, job, requester).await?;
     // One source under two names is one resource, also if it has no version to be recognised by.
-    let nameless =
-        |it: &Declaration| Declaration { name: None, classpath: false, fetch: FetchMode::Lazy, ..it.clone() };
+    let nameless = |it: &Declaration| Declaration {
+        name: None,
+        classpath: false,
+        fetch: FetchMode::Lazy,
+        has_default_fetch: false,
+        ..it.clone()
+    };
     let mut first_use = HashMap::new();
     let firsts: Vec<usize> =
         (0..).zip(&named).map(|(at, (_, it))| *first_use.entry(nameless(it)).or_insert(at)).collect();
@@ -91,7 +96,9 @@ pub async fn bind(cache: &Arc<Cache>, job: &Job, requester: &Requester) -> Resul
 
     let (mut entries, mut holds) = (Vec::new(), Vec::<Hold>::new());
     for (((name, declaration), hold), first) in named.into_iter().zip(acquired).zip(firsts) {
-        let Declaration { uri, kind, fetch, classpath, .. } = declaration;
+        let fetch =
+            declaration.fetch_mode(hold.as_ref().unwrap_or_else(|| &holds[first]).resource.record.divisible_bytes());
+        let Declaration { uri, kind, classpath, .. } = declaration;
         let hold = hold.or_else(|| cache.hold(&holds[first].resource, &requester.access, fetch));
         let hold = hold.ok_or_else(|| Fault::other("a held resource was evicted"))?;
         let record = &hold.resource.record;
@@ -108,7 +115,8 @@ pub async fn bind(cache: &Arc<Cache>, job: &Job, requester: &Requester) -> Resul
         }
         job.limits.check(&files)?;
     }
-    cache.check_room(pairs().filter(|(entry, _)| entry.fetch != FetchMode::Demand).map(|(_, hold)| hold))?;
+    let is_wanted_whole = |entry: &Entry| !matches!(entry.fetch, FetchMode::Demand | FetchMode::Opened);
+    cache.check_room(pairs().filter(|(entry, _)| is_wanted_whole(entry)).map(|(_, hold)| hold))?;
     pairs().filter(|(entry, _)| entry.fetch == FetchMode::Background).for_each(|(_, hold)| hold.resource.touch());
     link_siblings(pairs().filter(|(entry, _)| entry.fetch == FetchMode::Lazy).map(|(_, hold)| hold));
     for (_, hold) in pairs().filter(|(entry, _)| entry.fetch == FetchMode::Lazy) {

@@ -26,7 +26,7 @@ use crate::prefetch::{Prefetcher, Stage};
 use crate::retry::{Retry, retrying};
 use crate::scheduler::Reader;
 use crate::store::{Generation, Level, SparseFile, replaced};
-use crate::transfer::{Measurement, RemoteFile};
+use crate::transfer::{Listing, Measurement, RemoteFile};
 
 /// Why the kernel asks for a member's bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -127,8 +127,33 @@ impl Archive {
     pub fn touch(self: &Arc<Self>) {
         if !self.is_whole() {
             let archive = self.clone();
-            tokio::spawn(async move { archive.tree().await.map(|_| archive.with_replay(Replay::assume_followed)) });
+            tokio::spawn(async move {
+                archive.tree().await?;
+                archive.with_replay(Replay::assume_followed);
+                archive.resume_opened_files().await
+            });
         }
+    }
+
+    /// The listing, if this is a directory of which only the opened files are to be finished.
+    async fn listing_if_selective(&self) -> Result<Option<Arc<Listing>>> {
+        let context = &self.remote().context;
+        let is_selective = self.remote().source.listing.is_some() && context.wants_opened() && !context.wants_all();
+        if is_selective { self.remote().listing().await } else { Ok(None) }
+    }
+
+    /// Which files were opened is not stored. After a restart, they are those of which a part is there.
+    async fn resume_opened_files(&self) -> Result<()> {
+        if let Some(listing) = self.listing_if_selective().await? {
+            let edges: Vec<u64> = self
+                .remote()
+                .cached
+                .with_written(|written| written.iter().flat_map(|it| [it.start, it.end - 1]).collect());
+            let mut files: Vec<_> = edges.into_iter().filter_map(|offset| listing.file_at(offset)).collect();
+            files.dedup();
+            self.raw.finish_files(files);
+        }
+        Ok(())
     }
 
     /// Fetches everything, and makes the checks that a first read would otherwise make or go without.
@@ -333,8 +358,11 @@ impl Archive {
         if purpose == Purpose::Prefetch {
             return read.await;
         }
+        let only_file = self.listing_if_selective().await?.and_then(|listing| listing.file_at(range.start));
         let predict = async {
-            if self.remote().cached.covers(&range, Level::Written) || !self.is_foreseen(&range) {
+            if let Some(file) = only_file {
+                self.raw.note_read_within(file, &range);
+            } else if self.remote().cached.covers(&range, Level::Written) || !self.is_foreseen(&range) {
                 self.raw.note_read(&range);
             }
         };

@@ -19,6 +19,7 @@ mod in_place;
 mod index;
 mod inflater;
 mod kinds;
+mod opened;
 mod raw;
 mod replay;
 mod spans;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
+use super::opened::OpenedFiles;
 use crate::error::Result;
 use crate::prefetch::{Guess, Prefetcher, Sequential, class_path, locality};
 use crate::scheduler::{Demand, Reader};
@@ -30,6 +31,7 @@ struct Predictions {
     around: Option<DemandGuard>,
     /// A prefetcher with better knowledge expects reads here, so they are no sign of interest in what lies around.
     expected: RangeSet<u64>,
+    opened: OpenedFiles,
 }
 
 impl RawFile {
@@ -56,10 +58,35 @@ impl RawFile {
         }
     }
 
+    /// A task reads `range` of the `file` of a directory whose other files are not wanted, so no guess may leave it.
+    pub fn note_read_within(&self, file: Range<u64>, range: &Range<u64>) {
+        let remote = &self.remote;
+        if file == *range || remote.cached.covers(&file, Level::Written) {
+            return;
+        }
+        if self.read_ahead_until(file.end, range) == Guess::Scattered && !remote.cached.covers(range, Level::Written) {
+            let around = locality::bytes_around(range, file.end, remote.window_bytes() / 2);
+            let around = around.into_iter().map(|side| side.start.max(file.start)..side.end).collect();
+            let mut predictions = self.predictions.lock();
+            predictions.around = None;
+            predictions.around = self.predict(Prefetcher::Locality, around);
+        }
+        self.finish_files([file]);
+    }
+
+    /// Fetches the rest of the directory's files at these places in the background.
+    pub fn finish_files(&self, files: impl IntoIterator<Item = Range<u64>>) {
+        self.predictions.lock().opened.add(&self.remote, files);
+    }
+
     /// Feeds the sequential prefetcher.
     pub fn read_ahead(&self, range: &Range<u64>) -> Guess {
+        self.read_ahead_until(self.remote.source.size, range)
+    }
+
+    fn read_ahead_until(&self, end: u64, range: &Range<u64>) -> Guess {
         let (remote, mut predictions) = (&self.remote, self.predictions.lock());
-        let guess = predictions.runs.after(range, remote.source.size, || WINDOWS_AHEAD * remote.window_bytes());
+        let guess = predictions.runs.after(range, end, || WINDOWS_AHEAD * remote.window_bytes());
         if let Guess::Ahead { run, ahead, .. } = &guess {
             predictions.ahead.remove(run);
             predictions.ahead.extend(self.predict(Prefetcher::Sequential, vec![ahead.clone()]).map(|it| (*run, it)));

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::fs::{Mode, OFlags};
 use serde::de::DeserializeOwned;
 
-use super::protocol::{Envelope, PROTOCOL};
+use super::protocol::Envelope;
 use super::{Request, with_socket_path};
 use crate::error::{Cause, Fault, Result};
 use crate::{sys, wire};
@@ -81,7 +81,7 @@ impl Client {
                 (Err(error), None) => return Err(self.unreachable(&error)),
             };
             connection.set_read_timeout(timeout)?;
-            let sent = wire::send(&connection, &Envelope { protocol: PROTOCOL, request }, &[root.as_fd()]);
+            let sent = wire::send(&connection, &Envelope { protocol: request.protocol(), request }, &[root.as_fd()]);
             // A node that refuses a request unread still says why.
             let sent = sent.or_else(|error| if is_hang_up(&error) { Ok(()) } else { Err(error) });
             match sent.map(|()| wait(&connection)).and_then(|()| wire::receive::<Result<T>>(&connection)) {

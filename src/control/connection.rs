@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 
 use super::admission::Ticket;
 use super::caller::Caller;
-use super::protocol::{Envelope, PROTOCOL};
+use super::protocol::{Envelope, FILTER_PROTOCOL, PROTOCOL};
 use super::{Request, Service, acceptors};
 use crate::error::{Fault, Result};
 use crate::{sys, wire};
@@ -77,7 +77,9 @@ impl Service {
 fn receive(connection: &UnixStream, limit: usize, caller: &mut Caller) -> Result<Request> {
     let (envelope, mut descriptors) = wire::receive_at_most::<Envelope<Box<RawValue>>>(connection, limit)?;
     caller.set_root(descriptors.pop());
-    let request = serde_json::from_str(envelope.request.get()).ok().filter(|_| envelope.protocol == PROTOCOL);
+    let request = serde_json::from_str(envelope.request.get())
+        .ok()
+        .filter(|_| (PROTOCOL..=FILTER_PROTOCOL).contains(&envelope.protocol));
     request.ok_or_else(|| {
         Fault::other(format!("The node runs sidefs {}, which does not know this request", env!("CARGO_PKG_VERSION")))
     })

@@ -11,6 +11,8 @@ use crate::error::Fault;
 use crate::resource::{Kind, Visibility};
 
 pub const PROTOCOL: u32 = 1;
+/// Marks a request with a filter. A node of 0.1.0 refuses it, where it would otherwise ignore the filter.
+pub const FILTER_PROTOCOL: u32 = 2;
 
 /// Comes with a descriptor of the client's root directory.
 #[derive(Serialize, Deserialize)]
@@ -181,6 +183,21 @@ pub enum Request {
 }
 
 impl Request {
+    /// The earliest protocol that has all of this request.
+    pub fn protocol(&self) -> u32 {
+        match self {
+            Self::Create { job, .. }
+            | Self::Rebind { job, .. }
+            | Self::Pin { job, .. }
+            | Self::Prefetch { job, .. }
+                if job.declarations.iter().any(|declaration| !declaration.filter.is_empty()) =>
+            {
+                FILTER_PROTOCOL
+            }
+            _ => PROTOCOL,
+        }
+    }
+
     /// Asks for a container as it is now, for any purpose but its verdict.
     pub fn view(id: impl Into<String>) -> Self {
         Self::View { id: id.into(), checksums: Checksums::Skip }

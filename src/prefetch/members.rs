@@ -49,6 +49,11 @@ impl Members {
         is_new
     }
 
+    /// How many members have been read or predicted.
+    pub fn covered(&self) -> usize {
+        self.covered
+    }
+
     /// A task has read a member in `directory` that was not covered.
     pub fn after_read(&mut self, directory: u32) -> Pattern {
         let is_scan = !self.has_scanned && self.covered >= MIN_SCAN_READS.max(self.is_covered.len() / SCAN_SHARE);

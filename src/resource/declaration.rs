@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::{Pin, Uri, Version, is_web, name, source_name};
+use super::{Filter, Pin, Uri, Version, is_web, name, source_name};
 use crate::error::{Fault, Result};
 use crate::text;
 
 pub const INDEX_SUFFIX: &str = ".sidefs";
+/// Leaving files out of a directory of up to this size would save next to nothing, so by default it is finished whole.
+const SMALL_DIRECTORY: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -47,6 +49,8 @@ pub enum FetchMode {
     /// Start on first use, then fetch the rest in the background
     #[default]
     Lazy,
+    /// Like lazy, but of a directory finish only the files that were opened
+    Opened,
     /// Fetch only what is read
     Demand,
     /// Start when the container is created
@@ -103,6 +107,12 @@ pub struct Declaration {
     pub classpath: bool,
     /// The pin was written by Hadoop.
     pub from_hadoop: bool,
+    /// Nobody chose `fetch`, so the node does. A client of 0.1.0 never leaves that to the node.
+    #[serde(default)]
+    pub has_default_fetch: bool,
+    /// It has no effect unless the source is a directory.
+    #[serde(default, skip_serializing_if = "Filter::is_empty")]
+    pub filter: Filter,
 }
 
 impl Declaration {
@@ -112,8 +122,36 @@ impl Declaration {
     }
 
     pub fn new(uri: Uri, kind: Kind) -> Self {
-        let (name, visibility, fetch, pin, pattern) = Default::default();
-        Self { uri, name, kind, visibility, fetch, pin, pattern, classpath: false, from_hadoop: false }
+        let (name, visibility, fetch, pin, pattern, classpath, from_hadoop, filter) = Default::default();
+        Self {
+            uri,
+            name,
+            kind,
+            visibility,
+            fetch,
+            pin,
+            pattern,
+            classpath,
+            from_hadoop,
+            has_default_fetch: true,
+            filter,
+        }
+    }
+
+    /// Changes nothing if no mode is stated.
+    pub fn state_fetch(&mut self, stated: Option<FetchMode>) {
+        if let Some(fetch) = stated {
+            (self.fetch, self.has_default_fetch) = (fetch, false);
+        }
+    }
+
+    /// How it is fetched. `divisible_bytes` is its size if it is a directory whose files can be served one by one.
+    pub fn fetch_mode(&self, divisible_bytes: Option<u64>) -> FetchMode {
+        match (self.fetch, divisible_bytes) {
+            (FetchMode::Opened, None) => FetchMode::Lazy,
+            (FetchMode::Lazy, Some(bytes)) if self.has_default_fetch && bytes > SMALL_DIRECTORY => FetchMode::Opened,
+            (fetch, _) => fetch,
+        }
     }
 
     /// Fails unless a file's `version` is the pinned one. A web server's replicas differ in their times and ETags, so a
@@ -154,6 +192,9 @@ impl Declaration {
         if (self.kind, &self.pattern) != (other.kind, &other.pattern) {
             return clash(format!("given to `{}` both as type `{}` and as type `{}`", self.uri, self.kind, other.kind));
         }
+        if self.filter != other.filter {
+            return clash(format!("given to `{}` twice, with different `include` or `exclude` globs", self.uri));
+        }
         let (mut differ, Pin { mtime_ms, size, etag, sha256 }) = (false, std::mem::take(&mut self.pin));
         self.pin = Pin {
             mtime_ms: either(mtime_ms, other.pin.mtime_ms, &mut differ),
@@ -187,6 +228,7 @@ impl Declaration {
                 return invalid(&format_args!("has an invalid `pattern`: {error}"));
             }
         }
+        self.filter.check()?;
         self.entry_name().map(drop)
     }
 }

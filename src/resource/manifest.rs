@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Declaration, FetchMode, Kind, Pin, Visibility};
+use super::{Declaration, FetchMode, Filter, Kind, Pin, Visibility};
 use crate::error::{During, Fault, Result};
 use crate::text;
 
@@ -40,6 +40,10 @@ struct Item {
     pattern: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     classpath: Option<bool>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    include: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    exclude: Vec<String>,
 }
 
 /// Reads a manifest. Relative paths in it are taken from `base`, as on the command line.
@@ -82,16 +86,21 @@ impl Item {
             pattern: self.pattern,
             classpath: self.classpath.unwrap_or_default(),
             from_hadoop: false,
+            has_default_fetch: self.fetch.is_none(),
+            filter: Filter { include: self.include, exclude: self.exclude },
         })
     }
 }
 
 impl From<Declaration> for Item {
     fn from(declaration: Declaration) -> Self {
-        let Declaration { uri, name, kind, visibility, fetch, pin, pattern, classpath, .. } = declaration;
+        let Declaration {
+            uri, name, kind, visibility, fetch, pin, pattern, classpath, has_default_fetch, filter, ..
+        } = declaration;
+        let Filter { include, exclude } = filter;
         let Pin { mtime_ms, size, etag, sha256 } = pin;
-        let fetch = (fetch != FetchMode::Lazy).then_some(fetch);
+        let fetch = (!has_default_fetch).then_some(fetch);
         let (uri, kind, classpath) = (uri.url.into(), Some(kind), classpath.then_some(true));
-        Self { uri, name, kind, visibility, fetch, mtime_ms, size, etag, sha256, pattern, classpath }
+        Self { uri, name, kind, visibility, fetch, mtime_ms, size, etag, sha256, pattern, classpath, include, exclude }
     }
 }

@@ -15,6 +15,7 @@ mod original;
 mod programs;
 mod proxies;
 mod s3;
+mod selection;
 mod settings;
 pub mod uploading;
 mod webhdfs;

@@ -34,6 +34,10 @@ pub trait FetchContext: Send + Sync {
     fn is_held(&self) -> bool;
     /// Whether some holder wants the whole resource.
     fn wants_all(&self) -> bool;
+    /// Whether some holder wants the rest of each file of a directory that is read.
+    fn wants_opened(&self) -> bool {
+        false
+    }
     /// Makes room on the disk, and counts it as used until [`Self::unreserve`].
     async fn reserve(&self, bytes: u64) -> Result<()>;
     /// Gives back reserved room, and counts what the resource's files take instead.

@@ -159,7 +159,8 @@ impl Fixture {
     /// The version that `url` has now.
     pub async fn pin(&self, url: &str) -> PinnedSource {
         let (url, access): (url::Url, _) = (url.parse().unwrap(), self.holder.any_access());
-        let job = Job::Probe { url: url.clone(), visibility: None };
+        let job =
+            Job::Probe { url: url.clone(), visibility: None, filter: Default::default(), pin: Default::default() };
         let outcome = self.fetcher.ask_source(&url, || self.holder.users(), &access, job).await.unwrap();
         let Outcome::Probed(probe, _) = outcome else { panic!("a probe has another outcome") };
         let Probe { version, validated, ranges, listing, .. } = *probe;

@@ -77,6 +77,12 @@ impl Listing {
         Ok(all)
     }
 
+    /// The place of the file that has the byte at `offset`.
+    pub fn file_at(&self, offset: u64) -> Option<Range<u64>> {
+        let (before, after) = self.ends.split_at(self.ends.partition_point(|end| *end <= offset));
+        Some(before.last().copied().unwrap_or(0)..*after.first()?)
+    }
+
     pub(super) fn ends(&self) -> Arc<[u64]> {
         self.ends.clone()
     }

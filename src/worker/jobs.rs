@@ -96,11 +96,14 @@ async fn write_table(
 async fn read_source(job: Job, files: Vec<File>, transfer: Transfer<'_>) -> Result<Outcome> {
     match job {
         Job::Reach { url } => transfer.open(&url)?.reach().await.map(|()| Outcome::Done),
-        Job::Probe { url, visibility } => {
+        Job::Probe { url, visibility, filter, pin } => {
             let source = transfer.open(&url)?;
             let (location, mut probe) =
                 (transfer.timed(source.location()).await?, transfer.listing(&url, source.probe_for(visibility)).await?);
             probe.listing.iter_mut().for_each(|listing| listing.retain(|item| !is_marker(item)));
+            if !filter.is_empty() {
+                probe = spawn_blocking(move || probe.select(&filter, &pin)).await??;
+            }
             check_count(probe.listing.as_ref().map_or(0, Vec::len))?;
             Ok(Outcome::Probed(Box::new(probe), location))
         }

@@ -75,6 +75,9 @@ pub enum Job {
     Probe {
         url: Url,
         visibility: Option<crate::resource::Visibility>,
+        /// See [`Probe::select`].
+        filter: crate::resource::Filter,
+        pin: crate::resource::Pin,
     },
     /// See [`crate::source::Source::reach`].
     Reach {

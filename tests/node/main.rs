@@ -27,6 +27,7 @@ mod released;
 mod reloading;
 mod running;
 mod scratch;
+mod selecting;
 mod sharing;
 #[path = "../support/mod.rs"]
 mod support;

@@ -18,7 +18,7 @@ pub fn decode(encoded: &str) -> String {
     percent_encoding::percent_decode_str(&encoded.replace('+', " ")).decode_utf8_lossy().into_owned()
 }
 
-pub fn declaration(encoded: &str, fetch: FetchMode) -> Result<Declaration> {
+pub fn declaration(encoded: &str, fetch: Option<FetchMode>) -> Result<Declaration> {
     let fields: HashMap<&str, &str> = encoded.split('&').filter_map(|field| field.split_once('=')).collect();
     let invalid = |key: &str| Fault::other(format!("A resource from the NodeManager has no valid `{key}`"));
     let field = |key: &str| fields.get(key).map(|value| decode(value)).ok_or_else(|| invalid(key));
@@ -38,7 +38,8 @@ pub fn declaration(encoded: &str, fetch: FetchMode) -> Result<Declaration> {
     };
     // YARN never compares sizes, so applications get away with stating wrong ones.
     declared.pin.mtime_ms = Some(field("mtime")?.parse().map_err(|_| invalid("mtime"))?);
-    Ok(Declaration { name: Some(field("name")?), fetch, from_hadoop: true, ..declared })
+    declared.state_fetch(fetch);
+    Ok(Declaration { name: Some(field("name")?), from_hadoop: true, ..declared })
 }
 
 /// Links `name` in the current directory to the resource at `target`. A name such as `libjars/*` stands for all that
@@ -68,7 +69,7 @@ mod tests {
     use super::*;
 
     fn archive(uri: &str) -> Result<Declaration> {
-        declaration(&format!("name=a+b%26c&uri={uri}&type=ARCHIVE&visibility=PRIVATE&mtime=7"), FetchMode::Lazy)
+        declaration(&format!("name=a+b%26c&uri={uri}&type=ARCHIVE&visibility=PRIVATE&mtime=7"), None)
     }
 
     #[test]
@@ -93,7 +94,7 @@ mod tests {
 
     #[test]
     fn a_broken_description_is_refused_by_its_field() {
-        let fault = declaration("name=a&uri=hdfs://c/a&type=FILE&visibility=PUBLIC&mtime=x", FetchMode::Lazy);
+        let fault = declaration("name=a&uri=hdfs://c/a&type=FILE&visibility=PUBLIC&mtime=x", None);
         assert!(fault.unwrap_err().message.contains("`mtime`"));
     }
 }

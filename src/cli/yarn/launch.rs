@@ -64,8 +64,8 @@ fn create<'a>(
     entries: impl Iterator<Item = &'a OsString>,
 ) -> Result<ContainerView> {
     let fetch = match std::env::var("SIDEFS_FETCH").unwrap_or_default().trim() {
-        "" => FetchMode::default(),
-        mode => FetchMode::from_str(mode, true).map_err(Fault::other).during(|| "In `SIDEFS_FETCH`")?,
+        "" => None,
+        mode => Some(FetchMode::from_str(mode, true).map_err(Fault::other).during(|| "In `SIDEFS_FETCH`")?),
     };
     let declarations: Vec<_> =
         entries.map(|it| entry::declaration(&it.to_string_lossy(), fetch)).collect::<Result<_>>()?;
