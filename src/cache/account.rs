@@ -152,6 +152,19 @@ impl FetchContext for Account {
         }
     }
 
+    fn recall_all(&self, fault: &Fault) {
+        if let Some(cache) = self.cache.upgrade()
+            && let Some(resource) = cache.by_id(&self.quota.id)
+        {
+            cache.catalog.hide(resource.record.serial);
+            let fault = fault.clone();
+            tokio::task::spawn_blocking(move || {
+                cache.replace_wrong(&resource, fault);
+                resource.account.disk().seat.iter().for_each(|seat| seat.report_rot(&resource.record.id));
+            });
+        }
+    }
+
     fn recall(&self, node: u32, fault: &Fault) {
         if let Some(cache) = self.cache.upgrade()
             && let Some((observer, resource)) = cache.observer.get().zip(cache.by_id(&self.quota.id))

@@ -185,7 +185,9 @@ impl Cache {
         }
         if worst != Condition::Intact && !self.evict(resource) {
             if worst == Condition::Rotten {
-                self.replace_rotten(resource);
+                let fault =
+                    Fault::other("its cached copy was found damaged on the disk, so wrong bytes may have been read");
+                self.replace_wrong(resource, fault.hint("Run the task again, and check the node's cache disk"));
             }
             self.prune(resource);
         }
@@ -193,11 +195,8 @@ impl Cache {
 
     /// Fails the resource's holders, since nothing tells which bytes the kernel gave them, and then makes it fit for
     /// new ones. It stays hidden from those until the kernel has dropped its pages.
-    fn replace_rotten(self: &Arc<Self>, resource: &Arc<Resource>) {
-        let recall = |cache: &Self, resource: &Resource| {
-            let fault =
-                Fault::other("its cached copy was found damaged on the disk, so wrong bytes may have been read")
-                    .hint("Run the task again, and check the node's cache disk");
+    pub(super) fn replace_wrong(self: &Arc<Self>, resource: &Arc<Resource>, fault: Fault) {
+        let recall = move |cache: &Self, resource: &Resource| {
             if let Some(observer) = cache.observer.get() {
                 observer.recall_all(resource, &fault);
             }

@@ -58,7 +58,7 @@ impl Resources {
         };
         let (user, app, mut environment) = (owner.user.clone(), owner.app.clone(), credential_environment());
         // Site files may be on a share that hangs, which must not hold up a job that has no use for them.
-        if job.declarations.iter().any(|it| !matches!(it.uri.url.scheme(), "file" | "http" | "https")) {
+        if job.declarations.iter().any(|it| !matches!(it.uri.url.scheme(), "file" | "http" | "https" | "hf")) {
             environment.extend(site_variables());
         }
         environment.extend(login_variables(job.declarations.iter().map(|it| it.uri.url.scheme())));

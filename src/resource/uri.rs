@@ -7,6 +7,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_e
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+use super::HubAddress;
 use crate::error::{During, Fault, Result};
 
 const ESCAPED_IN_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
@@ -133,7 +134,8 @@ pub fn source_name(url: &Url) -> Option<String> {
     let path = with_version_apart(url);
     let is_version = |segment: &str| url.scheme() == "oci" && segment.starts_with([':', '@']);
     let segment = path.rsplit('/').find(|segment| !segment.is_empty() && !is_version(segment))?;
-    let decoded = percent_decode_str(segment).decode_utf8_lossy();
+    let on_hub = HubAddress::parse(url).map(|address| address.file_name().to_owned().into());
+    let decoded = on_hub.unwrap_or_else(|_| percent_decode_str(segment).decode_utf8_lossy());
     let name = decoded.rsplit('/').next()?;
     super::name::check_entry(name).is_ok().then(|| name.to_owned())
 }
@@ -149,6 +151,9 @@ fn with_version_apart(url: &Url) -> Cow<'_, str> {
 /// Whether `url` lies under `prefix`. Whole segments are compared, so `/data` is no prefix of `/database`. A prefix
 /// without a host matches every host.
 pub fn is_under(url: &Url, prefix: &Url) -> bool {
+    if let (Ok(address), Ok(prefix)) = (HubAddress::parse(url), HubAddress::parse(prefix)) {
+        return address.is_under(&prefix);
+    }
     let segments = |url: &Url| -> Vec<Vec<u8>> {
         decode_path(&with_version_apart(url))
             .split(|byte| b"/\\".contains(byte))

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Cause, Fault, Result};
 
+const STATED_SHA256: &str = ", stated sha256 ";
+
 /// Everything that a source tells of its identity.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version {
@@ -29,6 +31,16 @@ pub struct Pin {
 }
 
 impl Version {
+    /// Adds the SHA-256 that the source states for this file, which is checked once all of the file has arrived.
+    pub fn stating_sha256(mut self, sha256: &str) -> Self {
+        self.stamp.get_or_insert_default().extend([STATED_SHA256, sha256]);
+        self
+    }
+
+    pub fn stated_sha256(&self) -> Option<&str> {
+        Some(self.stamp.as_ref()?.rsplit_once(STATED_SHA256)?.1).filter(|sha256| super::is_digest(sha256))
+    }
+
     pub fn mtime_ms(&self) -> Option<i64> {
         self.mtime.map(|mtime| mtime.as_nanosecond().div_euclid(1_000_000) as i64)
     }

@@ -8,6 +8,7 @@ mod gcs;
 mod hadoop;
 mod hdfs;
 mod http;
+mod hub;
 mod local;
 mod objects;
 mod oci;
@@ -228,6 +229,7 @@ pub struct Sources {
     buckets: objects::Buckets,
     clusters: hdfs::Clusters,
     web_clusters: webhdfs::Clusters,
+    hub_targets: hub::Targets,
     pub clients: Arc<http::Clients>,
     repositories: oci::Repositories,
     web: Mutex<HashMap<Url, Arc<http::Http>>>,
@@ -241,6 +243,7 @@ impl Sources {
             buckets: objects::Buckets::new(settings.clone(), clients.clone()),
             clusters: Default::default(),
             web_clusters: Default::default(),
+            hub_targets: Default::default(),
             clients,
             repositories: Default::default(),
             web: Mutex::default(),
@@ -268,11 +271,14 @@ impl Sources {
             "s3" | "s3a" | "s3n" => self.buckets.open(&s3::VENDOR, url),
             "gs" => self.buckets.open(&gcs::VENDOR, url),
             "abfs" | "abfss" | "az" => self.buckets.open(&azure::VENDOR, url),
+            "hf" => {
+                Ok(Arc::new(hub::Hub::new(url, self.hub_targets.clone(), self.clients.clone(), self.settings.clone())?))
+            }
             "oci" => self.repositories.open(url, &self.settings, &self.clients),
             "hdfs" => self.clusters.open(url, &self.settings),
             "webhdfs" | "swebhdfs" => self.web_clusters.open(url, &self.settings, &self.clients),
             scheme => Err(Fault::other(format!("the scheme `{scheme}` is not supported")).hint(
-                "Use a local path, or one of `file`, `http(s)`, `hdfs`, `(s)webhdfs`, `oci`, `s3`, `gs`, `abfs(s)` and `az`",
+                "Use a local path, or one of `file`, `http(s)`, `hdfs`, `(s)webhdfs`, `hf`, `oci`, `s3`, `gs`, `abfs(s)` and `az`",
             )),
         }
     }

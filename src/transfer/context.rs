@@ -51,6 +51,8 @@ pub trait FetchContext: Send + Sync {
     fn measure(&self, _measurement: Measurement) {}
     /// Bytes of the member `node` were served, and have now failed their checksum. This may block.
     fn recall(&self, node: u32, fault: &Fault);
+    /// Bytes that anyone may have been served have failed their digest. This does not block.
+    fn recall_all(&self, _fault: &Fault) {}
 }
 
 /// Room on the disk for bytes that are about to be written.

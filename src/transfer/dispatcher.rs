@@ -87,6 +87,10 @@ fn origin_of(url: &Url) -> OriginName {
         let top = url.path_segments().and_then(|mut segments| segments.next()).unwrap_or_default();
         return OriginName { name: format!("/{top}").into(), is_remote: false };
     }
+    // The hub is one server with one rate limit, whoever owns a repository.
+    if url.scheme() == crate::resource::HubAddress::SCHEME {
+        return OriginName { name: "hf://".into(), is_remote: true };
+    }
     OriginName { name: url[Position::BeforeHost..Position::AfterPort].into(), is_remote: true }
 }
 

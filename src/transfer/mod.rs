@@ -21,6 +21,7 @@ mod pinned;
 mod proof;
 mod remote_file;
 mod request;
+mod stated;
 mod stored_listing;
 #[cfg(test)]
 mod tests;

@@ -36,6 +36,7 @@ pub struct RemoteFile {
     pub scorecard: Scorecard,
     /// Tasks get its own bytes, which then need a proof. Those of an archive mostly have checksums instead.
     pub is_read_as_fetched: AtomicBool,
+    pub(super) stated: super::stated::StatedDigests,
     registration: Registration,
     state: Mutex<Activity>,
 }
@@ -99,6 +100,7 @@ impl RemoteFile {
                 scorecard,
 
                 is_read_as_fetched: false.into(),
+                stated: Default::default(),
                 registration,
                 state: Mutex::new(state),
             }
@@ -477,6 +479,7 @@ impl RemoteFile {
             Ok(())
         };
         let _ = self.cached.on_disk(forget).await;
+        self.stated.recall_if_failed(self, fault);
     }
 
     /// Gives `fault` to those who wait for bytes in `range`, and stops all work that no task waits for.

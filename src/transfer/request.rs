@@ -7,6 +7,7 @@ use std::time::Instant;
 use rangemap::RangeSet;
 
 use super::dispatcher::Grant;
+use super::stated::StatedFile;
 use super::{Measurement, RemoteFile, Reservation};
 use crate::error::{Cause, Fault, Result};
 use crate::prefetch::Stage;
@@ -99,7 +100,7 @@ impl<'a> Transfer<'a> {
         if slot.waited && !self.file.is_wanted() {
             return Err(unwanted());
         }
-        let _connection = fetcher.connection(&source.url).await;
+        let connection = fetcher.connection(&source.url).await;
         let Some(Filling { file: descriptor, mut generation, claim: _claim }) =
             cached.claim(source.size, self.to_claim()).await?
         else {
@@ -120,10 +121,11 @@ impl<'a> Transfer<'a> {
         reservation.renew(total(&gaps)).await?;
         let stream = self.grant.request.is_stream;
         let (parts, confirm) = (source.parts(listing.as_deref(), &gaps)?, listing.is_some());
+        let stated: Vec<_> = parts.iter().filter(|_| !source.is_all_or_nothing()).filter_map(StatedFile::of).collect();
         let job = Job::Fetch { parts, stream, confirm };
         let mut asked = Some(Instant::now());
         let mut call = fetcher.workers.start(&slot, &access, job, vec![descriptor])?.in_turn(turn);
-        let (mut unsettled, mut stopped) = (0, None);
+        let (mut unsettled, mut stopped, mut held_back) = (0, None, Vec::new());
         let outcome = loop {
             let event = call.next().await;
             let level = if matches!(event, Event::Proven(_)) { Level::Proven } else { Level::Written };
@@ -138,7 +140,13 @@ impl<'a> Transfer<'a> {
                     if unsettled >= SETTLE_BYTES {
                         reservation.release(std::mem::take(&mut unsettled));
                     }
-                    stopped = self.record(generation, piece, level).await.err().or(stopped);
+                    self.count(&piece);
+                    let within = stated.iter().find(|file| file.place.contains(&piece.range.start));
+                    match self.enter(generation, piece.clone(), level, within.map(|file| file.place.clone())).await {
+                        Ok(true) => {}
+                        Ok(false) => held_back.extend(within.map(|file| (file, piece, level))),
+                        Err(fault) => stopped = Some(fault),
+                    }
                 }
                 _ => stopped = Some(Call::unexpected()),
             }
@@ -146,6 +154,11 @@ impl<'a> Transfer<'a> {
                 call.cancel();
             }
         };
+        drop((call, connection));
+        for (file, piece, level) in held_back {
+            file.check(self.file, &slot, generation).await?;
+            self.enter(generation, piece, level, None).await?;
+        }
         match outcome {
             Outcome::NoRanges if !stream => Ok(Some(Ending::IgnoresRanges)),
             Outcome::Done if cached.covers(self.range, Level::Written) => Ok(Some(Ending::Ended)),
@@ -154,8 +167,7 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    /// Enters a piece in the cache file's journal. `level` is what the worker has seen of it.
-    async fn record(&self, generation: Generation, piece: Piece, level: Level) -> Result<()> {
+    fn count(&self, piece: &Piece) {
         let (file, bytes) = (self.file, piece.range.end - piece.range.start);
         self.grant.note_bytes(bytes);
         file.context.measure(Measurement::Fetched(bytes));
@@ -163,14 +175,22 @@ impl<'a> Transfer<'a> {
             file.scorecard.note_prefetched(prefetcher, piece.range.clone());
             file.context.measure(Measurement::Prefetched(prefetcher, Stage::Fetch, bytes));
         }
-        let is_proven = level == Level::Proven && !file.source.is_all_or_nothing();
-        let enter = move |cached: &SparseFile| match is_proven {
-            true => cached.prove(generation, &[piece]),
-            false => cached.wrote(generation, piece),
-        };
-        file.cached.on_disk(enter).await?;
-        file.note_progress();
-        Ok(())
+    }
+
+    /// Enters a piece in the cache file's journal, unless it would complete the range that it lies `within`. Returns
+    /// whether it did. `level` is what the worker has seen of it.
+    async fn enter(
+        &self,
+        generation: Generation,
+        piece: Piece,
+        level: Level,
+        within: Option<Range<u64>>,
+    ) -> Result<bool> {
+        let level = if self.file.source.is_all_or_nothing() { Level::Written } else { level };
+        let enter = move |cached: &SparseFile| cached.enter_unless_last(generation, piece, level, within);
+        let is_entered = self.file.cached.on_disk(enter).await?;
+        self.file.note_progress();
+        Ok(is_entered)
     }
 }
 

@@ -33,11 +33,23 @@ const VARIABLES: [&str; 19] = [
 /// How the names of the clouds' variables begin.
 const CLOUD_PREFIXES: [&str; 8] =
     ["AWS_", "AZURE_", "IDENTITY_", "GOOGLE_", "CLOUDSDK_", "GCE_METADATA_", "NO_GCE_CHECK", "STORAGE_EMULATOR_HOST"];
-pub(super) const PATH_VARIABLES: [&str; 14] = [
+const HUB_VARIABLES: [&str; 7] = [
+    "HF_ENDPOINT",
+    "HF_HOME",
+    "HF_HUB_DISABLE_IMPLICIT_TOKEN",
+    "HF_TOKEN",
+    "HF_TOKEN_PATH",
+    "HUGGING_FACE_HUB_TOKEN",
+    "XDG_CACHE_HOME",
+];
+pub(super) const PATH_VARIABLES: [&str; 17] = [
     "AZURE_CONFIG_DIR",
     "AZURE_FEDERATED_TOKEN_FILE",
     "CLOUDSDK_CONFIG",
     "GOOGLE_APPLICATION_CREDENTIALS",
+    "HF_HOME",
+    "HF_TOKEN_PATH",
+    "XDG_CACHE_HOME",
     "AWS_CA_BUNDLE",
     "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
     "NETRC",
@@ -177,17 +189,23 @@ pub fn login_variables<'a>(schemes: impl IntoIterator<Item = &'a str>) -> impl I
 
 fn is_passed_on(name: &str) -> bool {
     let has_known_prefix = CLOUD_PREFIXES.iter().any(|it| name.starts_with(it)) || name.starts_with(FORWARDED_PREFIX);
-    VARIABLES.contains(&name) || has_known_prefix && !name.contains(['=', '\0'])
+    VARIABLES.contains(&name) || HUB_VARIABLES.contains(&name) || has_known_prefix && !name.contains(['=', '\0'])
 }
 
 /// This process's variables that bear on reading a source, with paths made absolute.
 pub fn credential_environment() -> BTreeMap<String, String> {
     let variable = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
         let name = name.into_string().ok().filter(|name| is_passed_on(name))?;
-        let value = if PATH_VARIABLES.contains(&&*name) { std::path::absolute(value).ok()?.into() } else { value };
+        let value = if PATH_VARIABLES.contains(&&*name) { absolute(value.as_ref())?.into() } else { value };
         Some((name, value.into_string().ok()?))
     };
     std::env::vars_os().filter_map(variable).collect()
+}
+
+/// Python's libraries expand a `~` that a shell has left alone.
+fn absolute(path: &std::path::Path) -> Option<std::path::PathBuf> {
+    let expanded = path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
+    std::path::absolute(expanded.as_deref().unwrap_or(path)).ok()
 }
 
 /// This process's variables that its settings files refer to. Files that cannot be read are reported by a source that

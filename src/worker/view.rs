@@ -19,6 +19,9 @@ const OTHER_VARIABLES: [&str; 7] =
     ["HOME", TICKET_VARIABLE, "KRB5_CONFIG", "SSL_CERT_DIR", "DOCKER_CONFIG", "REGISTRY_AUTH_FILE", "XDG_RUNTIME_DIR"];
 /// What is read under the directories among those paths. A job may have mounted just one of these.
 const FILES_BENEATH: &[&str] = &[
+    "/token",
+    "/huggingface/token",
+    "/.cache/huggingface/token",
     "/.netrc",
     "/.aws/config",
     "/.aws/credentials",

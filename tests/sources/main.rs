@@ -12,6 +12,8 @@ mod hadoop_site_files;
 mod hadoop_tests;
 mod http_replicas;
 mod http_tests;
+mod hub_mock;
+mod hub_tests;
 mod oci_registry;
 mod oci_tests;
 mod output;

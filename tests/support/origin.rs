@@ -65,6 +65,8 @@ pub enum Trouble {
     Throttle(u32),
     HangUp,
     Redirect(String),
+    /// A whole response, as it is to be sent.
+    Raw(Vec<u8>),
     /// Sends the headers, then nothing.
     Stall,
     CutAfter(u64),
@@ -276,6 +278,7 @@ impl Shared {
         let trouble = match interceptor.and_then(|interceptor| interceptor(request)) {
             Some(Trouble::Status(status)) => return empty(status, ""),
             Some(Trouble::Throttle(seconds)) => return empty(429, &format!("Retry-After: {seconds}\r\n")),
+            Some(Trouble::Raw(response)) => return connection.write_all(&response).map(|()| true),
             Some(Trouble::HangUp) => return Ok(false),
             Some(Trouble::Redirect(location)) => return empty(307, &format!("Location: {location}\r\n")),
             _ if quirks.refuses_head && !request.is_get => return empty(403, ""),

@@ -300,17 +300,40 @@ impl SparseFile {
         Ok(())
     }
 
-    pub fn wrote(&self, generation: Generation, piece: Piece) -> Result<()> {
-        let journal = &mut *self.lock_journal()?;
+    fn log_written(&self, journal: &mut Journal, generation: Generation, piece: Piece) -> Result<()> {
         if self.generation() != generation {
             return Err(replaced());
         }
         if piece.range.is_empty() { Ok(()) } else { self.log(journal, [Record::Written(piece)]) }
     }
 
-    /// Records that `pieces` are the pinned version. They need not have been reported to [`Self::wrote`].
+    /// Records that `pieces` are the pinned version. They need not have been entered as written.
     pub fn prove(&self, generation: Generation, pieces: &[Piece]) -> Result<()> {
+        self.log_proof(&mut *self.lock_journal()?, generation, pieces)
+    }
+
+    /// Records that `piece` has reached `level`, unless it is all that the range `within` lacks. Returns whether it did.
+    /// The look and the record share one turn at the journal, or two last pieces could pass each other.
+    pub fn enter_unless_last(
+        &self,
+        generation: Generation,
+        piece: Piece,
+        level: Level,
+        within: Option<Range<u64>>,
+    ) -> Result<bool> {
         let journal = &mut *self.lock_journal()?;
+        let is_filled = |gap: Range<u64>| piece.range.start <= gap.start && gap.end <= piece.range.end;
+        if within.is_some_and(|within| self.with_written(|written| written.gaps(&within).all(is_filled))) {
+            return Ok(false);
+        }
+        match level {
+            Level::Written => self.log_written(journal, generation, piece),
+            Level::Proven => self.log_proof(journal, generation, &[piece]),
+        }
+        .map(|()| true)
+    }
+
+    fn log_proof(&self, journal: &mut Journal, generation: Generation, pieces: &[Piece]) -> Result<()> {
         if self.generation() != generation {
             return Err(replaced());
         }
@@ -494,7 +517,7 @@ mod tests {
         let ((opened, generation), bytes) = (file.open_to_fill(SIZE).unwrap(), content(range.clone()));
         opened.write_all_at(&bytes, range.start).unwrap();
         let piece = Piece { range, crc32: crc32fast::hash(&bytes) };
-        file.wrote(generation, piece.clone()).unwrap();
+        assert!(file.enter_unless_last(generation, piece.clone(), Level::Written, None).unwrap());
         file.prove(generation, &[piece]).unwrap();
     }
 

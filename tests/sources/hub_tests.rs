@@ -1,0 +1,308 @@
+//! `hf:`, against a mock for what the real hub cannot be made to do, and against the real one with transformers.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use crate::hub_mock::{Access, Hub, PYTHON, TOKEN, sha256};
+use crate::support::*;
+
+const MIB: usize = 1 << 20;
+const REAL_MODEL: &str = "hf://sentence-transformers/all-MiniLM-L6-v2";
+
+fn weights(seed: u64) -> Vec<u8> {
+    random_bytes(6 * MIB, seed)
+}
+
+/// A hub whose `main` has a model in three formats, and a node that uses it.
+fn model() -> (Hub, Node) {
+    let hub = Hub::start();
+    let [bin, safetensors, onnx] = [1, 2, 3].map(weights);
+    let small: [(&str, &[u8]); 3] = [("config.json", b"one"), ("empty", b""), ("onnx/a b+c#.json", b"odd")];
+    let large: [(&str, &[u8]); 3] =
+        [("model.bin", &bin), ("model.safetensors", &safetensors), ("onnx/model.onnx", &onnx)];
+    hub.commit("main", &[small, large].concat());
+    let node = Node::start_in(hub.sandbox(), "");
+    (hub, node)
+}
+
+fn read_a_byte(path: &Path, offset: usize) -> std::io::Result<()> {
+    File::open(path)?.read_exact_at(&mut [0], offset as u64)
+}
+
+#[test]
+fn a_repository_is_a_lazy_directory_of_which_only_the_opened_format_is_fetched() {
+    let (hub, node) = model();
+    let workdir = node.create("--files hf://o/m");
+    let listed = node.sh("cd m; find * -type f -printf '%p %s,' | tr , '\\n' | sort").current_dir(&workdir).ok();
+    assert_eq!(listed.lines().count(), 6, "{listed}");
+    assert!(listed.contains("onnx/model.onnx 6291456") && hub.store.requests() == 0, "{listed}");
+    assert_eq!(node.sh("cat m/config.json m/empty m/onnx/*.json").current_dir(&workdir).ok(), "oneodd");
+
+    read_a_byte(&workdir.join("m/model.safetensors"), 3 * MIB).unwrap();
+    eventually("the rest of that file follows", || hub.store.bytes_sent() >= 6 * MIB as u64);
+    assert!(fs::read(workdir.join("m/model.safetensors")).unwrap() == weights(2));
+    assert_eq!(hub.store.bytes_sent(), 6 * MIB as u64);
+    assert_eq!(node.entry(&workdir, "m")["visibility"], "public");
+}
+
+#[test]
+fn a_revision_is_pinned_to_its_commit() {
+    let (hub, node) = model();
+    let (directory, file) = (node.create("--files hf://o/m"), node.create("--files hf://o/m/model.bin"));
+    let first = node.sh("sidefs manifest --files hf://o/m | tee m.json").json()["resources"][0]["etag"].clone();
+    let first = first.as_str().unwrap();
+    hub.commit("main", &[("config.json", b"two")]);
+    hub.commit("refs/pr/1", &[("config.json", b"proposed")]);
+    hub.commit("a/b", &[("config.json", b"slashed")]);
+
+    assert_eq!(fs::read(directory.join("m/config.json")).unwrap(), b"one");
+    assert!(fs::read(file.join("model.bin")).unwrap() == weights(1));
+    let run = |revision: &str| node.sh(&format!("sidefs run --files hf://o/m{revision} -- cat m/config.json"));
+    let found = ["", "@main", &format!("@{first}"), "@refs/pr/1", "@a%2Fb"].map(|revision| run(revision).ok());
+    assert_eq!(found, ["two", "two", "one", "proposed", "slashed"]);
+    run("@absent").fails(&["the revision does not exist"]);
+    node.sh("sidefs run --manifest m.json -- true").fails(&["the source changed", first]);
+}
+
+#[test]
+fn a_mirror_that_ignores_the_commit_gives_no_other_bytes() {
+    let (hub, node) = model();
+    let workdir = node.create("--files hf://o/m");
+    hub.commit("main", &[("config.json", b"two"), ("model.bin", &weights(9))]);
+    hub.state().ignores_commits = true;
+    for name in ["m/config.json", "m/model.bin"] {
+        assert_eq!(errno(read_a_byte(&workdir.join(name), 0)), libc::ESTALE, "{name}");
+    }
+}
+
+#[test]
+fn paths_wildcards_filters_archives_and_datasets_work() {
+    let (hub, node) = model();
+    let run = |options: &str, task: &str| node.sh(&format!("sidefs run {options} -- sh -c '{task}'"));
+    assert_eq!(run("--files hf://o/m@main/onnx", "cat onnx/*.json").ok(), "odd");
+    assert_eq!(run("--files 'hf://o/m/model.*'", "echo *").ok(), "model.bin model.safetensors");
+    assert_eq!(run("--files hf://o/m --include '*.json' --exclude onnx", "ls m/").ok(), "config.json");
+    run("--files hf://o/m/absent", "true").fails(&["does not exist"]);
+    run("--files hf://gpt2#m", "true").fails(&["names no repository"]);
+    run("--output hf://o/m/out", "true").fails(&["hf upload"]);
+    let summed = node.sh("sidefs manifest --checksum --files hf://o/m/model.bin").json();
+    assert_eq!(summed["resources"][0]["sha256"], sha256(&weights(1)));
+
+    node.write("d/big", weights(4));
+    node.sh("tar czf a.tgz d; sidefs index a.tgz").ok();
+    let [archive, index] = ["a.tgz", "a.tgz.sidefs"].map(|name| fs::read(node.path(name)).unwrap());
+    hub.commit("main", &[("a.tgz", &archive), ("a.tgz.sidefs", &index)]);
+    hub.state().asked.clear();
+    for name in ["a.tgz", "a.tgz.sidefs"] {
+        run(&format!("--archives hf://datasets/o/d/{name}#e"), "cmp e/d/big $HOME/d/big").ok();
+    }
+    run("--files hf://datasets/o/d", "test -f d/a.tgz").ok();
+    let is_of_dataset = |target: &String| target.trim_start_matches("/api").starts_with("/datasets/o/d/");
+    assert!(hub.state().asked.iter().all(is_of_dataset));
+}
+
+#[test]
+fn the_token_is_found_as_huggingface_hub_finds_it_and_goes_only_to_the_hub() {
+    let (hub, node) = model();
+    hub.state().access = Access::Private;
+    let run = |variables: &str| {
+        node.sh(&format!(
+            "sidefs cache clean; {variables} sidefs run --files hf://o/m -- cksum m/config.json m/model.bin"
+        ))
+    };
+    run("").fails(&["refused access without a token", "HF_TOKEN"]);
+    for path in ["home/token", "xdg/huggingface/token", "elsewhere"] {
+        node.write(path, format!("{TOKEN}\n"));
+    }
+    node.write(".cache/huggingface/token", "hf_wrong");
+    run("").fails(&["with the token from", ".cache/huggingface/token"]);
+    for variables in [
+        &format!("HF_TOKEN={TOKEN} HUGGING_FACE_HUB_TOKEN=hf_wrong"),
+        &format!("HF_TOKEN= HUGGING_FACE_HUB_TOKEN={TOKEN}"),
+        "HF_HOME='~/home' XDG_CACHE_HOME=absent",
+        "XDG_CACHE_HOME=xdg",
+        "HF_TOKEN_PATH=elsewhere HF_HOME=absent",
+    ] {
+        run(variables).ok();
+    }
+    let refusal = run("HF_TOKEN=hf_wrong HF_HOME=home").fails(&["with the token from `HF_TOKEN`"]);
+    run("HF_HOME=home HF_HUB_DISABLE_IMPLICIT_TOKEN=1").fails(&["without a token"]);
+
+    assert!(hub.store.requests() > 0 && !hub.state().store_saw_a_token);
+    node.sh(&format!("HF_TOKEN={TOKEN} sidefs container create --files hf://o/m")).ok();
+    let shown = node.sh("sidefs ls --json; sidefs cache list --json; sidefs metrics; cat cache/v1/node.log").ok();
+    assert!(!shown.contains(TOKEN) && !refusal.stderr.contains("hf_wrong"));
+}
+
+#[test]
+fn only_what_a_stranger_could_read_is_public() {
+    for (access, reason) in [
+        (Access::Open, None),
+        (Access::Gated, Some("gated")),
+        (Access::Private, Some("")),
+        (Access::GuardedFiles, Some("without a token")),
+    ] {
+        let hub = Hub::start();
+        hub.commit("main", &[("model.bin", &weights(1))]);
+        hub.state().access = access;
+        // The node's own token must make nothing public.
+        let mut sandbox = hub.sandbox();
+        sandbox.environment.push(("HF_TOKEN".into(), TOKEN.into()));
+        let node = Node::start_in(sandbox, "");
+        let run = |options: &str| format!("sidefs run {options} -- sh -c 'cksum $(find -L . -type f)'");
+        for uri in ["hf://o/m", "hf://o/m/model.bin"] {
+            node.sh(&run(&format!("--files {uri}"))).ok();
+            if let Some(reason) = reason {
+                node.sh(&run(&format!("--visibility public --files {uri}"))).fails(&["cannot be public", reason]);
+                node.sh(&format!("HF_TOKEN= {}", run(&format!("--files {uri}")))).fails(&["without a token"]);
+            }
+            if needs_root() {
+                node.sh_as(User::ALICE, &run(&format!("--files {uri}"))).ok();
+            }
+        }
+        let expected = if reason.is_some() { "private" } else { "public" };
+        assert!(node.resources().iter().all(|resource| resource["visibility"] == expected), "{reason:?}");
+    }
+}
+
+#[test]
+fn a_gated_repository_is_refused_before_the_task_starts() {
+    let (hub, node) = model();
+    hub.state().access = Access::Gated;
+    node.sh("sidefs container create --files hf://o/m").fails(&["gated", "without a token", "Accept its terms"]);
+}
+
+#[test]
+fn a_signed_url_serves_many_ranges_and_is_renewed_when_it_expires() {
+    let (hub, node) = model();
+    let path = node.create("--fetch demand --files hf://o/m").join("m/model.bin");
+    let resolved = || hub.state().asked.iter().filter(|target| target.ends_with("model.bin")).count();
+    let before = resolved();
+    [5, 3, 1].iter().for_each(|offset| read_a_byte(&path, offset * MIB).unwrap());
+    assert!(resolved() - before < hub.store.requests() as usize, "{}", resolved());
+    hub.state().signature += 1;
+    assert!(fs::read(path).unwrap() == weights(1));
+}
+
+#[test]
+fn a_rate_limit_is_waited_out() {
+    let (hub, node) = model();
+    let throttled = |work: &dyn Fn()| {
+        let started = Instant::now();
+        hub.state().throttled = 1;
+        work();
+        assert!(started.elapsed() >= Duration::from_secs(2) && hub.state().throttled == 0);
+    };
+    throttled(&|| drop(node.create("--files hf://o/m")));
+    let path = node.create("--files hf://o/m").join("m/config.json");
+    throttled(&|| assert_eq!(fs::read(&path).unwrap(), b"one"));
+}
+
+#[test]
+fn nobody_reads_all_of_a_large_file_that_fails_its_sha256() {
+    let (hub, node) = model();
+    let (hash, mut wrong) = (sha256(&weights(2)), weights(2));
+    wrong[0] ^= 1;
+    for (uri, path) in [("hf://o/m", "m/model.safetensors"), ("hf://o/m/model.safetensors", "model.safetensors")] {
+        hub.store.put(&hash, &wrong);
+        let run = |options: &str, task: &str| node.sh(&format!("sidefs run {options} --files {uri} -- {task}"));
+        run("", &format!("sh -c 'cksum {path}; true'")).exits(125).says(&["expected sha256", &hash]);
+        run("--fetch eager", "true").exits(125).says(&["expected sha256"]);
+
+        // This task reads the wrong byte, and is still running when the fill finds out.
+        let has_failed = "sidefs ls --json | grep -q \"expected sha256\"";
+        let wait =
+            format!("timeout 60 sh -c 'head -c 1 {path} | cksum; until {has_failed}; do sleep 0.1; done; sleep 1'");
+        run("", &wait).exits(125).says(&["expected sha256"]);
+
+        // The kernel must not have kept that byte for the next task.
+        hub.store.put(&hash, weights(2));
+        assert!(run("", &format!("sha256sum {path}")).ok().starts_with(&hash));
+    }
+}
+
+#[test]
+fn allowed_prefixes_cover_the_endpoint_and_its_redirects() {
+    let (hub, _) = model();
+    let run = |prefixes: &[&str], uri: &str| {
+        let node = Node::start_in(hub.sandbox(), &format!("allowed_prefixes = {prefixes:?}"));
+        node.sh(&format!("sidefs run --files {uri} -- cksum m/model.bin")).run()
+    };
+    let (endpoint, store) = (hub.origin.url(""), hub.store_url());
+    run(&["hf://o"], "hf://o/m").says(&["HF_ENDPOINT", "allowed_prefixes"]);
+    run(&["hf://o/m", &endpoint, &store], "hf://o/other#m").says(&["allowed_prefixes"]);
+    assert_eq!(hub.origin.requests(), 0);
+    run(&["hf://o", &endpoint], "hf://o/m").says(&["allowed_prefixes"]);
+    assert_eq!(hub.store.requests(), 0);
+    assert_eq!(run(&["hf://o/m", &endpoint, &store], "hf://o/m@main").code, 0);
+}
+
+#[test]
+fn a_users_own_endpoint_chooses_nobody_elses_bytes() {
+    let ((_hub, node), other) = (model(), Hub::start());
+    other.commit("main", &[("config.json", b"own")]);
+    let run = "sidefs run --files hf://o/m -- cat m/config.json";
+    assert_eq!(node.sh(&format!("HF_ENDPOINT={} {run}", other.origin.url(""))).ok(), "own");
+    assert_eq!(node.sh(run).ok(), "one");
+    if needs_root() {
+        assert_eq!(node.resources().iter().filter(|resource| resource["visibility"] == "public").count(), 1);
+    }
+    let with_secret = other.origin.url("").replace("//", "//me:secret@");
+    let refusal = node.sh(&format!("HF_ENDPOINT={with_secret} {run}")).fails(&["without user info"]);
+    assert!(!refusal.stderr.contains("secret"));
+}
+
+/// Prints the start of a sentence's embedding, and whether safetensors maps the weights.
+const EMBED: &str = r#"
+import sys
+from safetensors import safe_open
+from transformers import AutoModel, AutoTokenizer
+
+model, tokenizer = AutoModel.from_pretrained(sys.argv[1]), AutoTokenizer.from_pretrained(sys.argv[1])
+vector = model(**tokenizer("A cold start", return_tensors="pt")).last_hidden_state[0, 0, :4]
+with safe_open(sys.argv[1] + "/model.safetensors", "pt") as weights, open("/proc/self/maps") as maps:
+    print([round(value, 4) for value in vector.tolist()], "model.safetensors" in maps.read())
+"#;
+
+#[test]
+fn transformers_loads_a_real_model_cold_in_several_processes_at_once() {
+    if !Path::new(PYTHON).exists() {
+        return skip("it needs transformers; `scripts/install-transformers` installs it");
+    }
+    let mut sandbox = Sandbox::new();
+    let is_for_the_network = |name: &str| name.starts_with("SSL_CERT_") || name.to_lowercase().ends_with("_proxy");
+    sandbox.environment.extend(std::env::vars().filter(|(name, _)| is_for_the_network(name)));
+    let node = Node::start_in(sandbox, "retry_for = '1min'");
+    if node.sh("curl -sI --max-time 20 https://huggingface.co/").run().code != 0 {
+        return skip("it needs access to huggingface.co");
+    }
+    node.write("embed.py", EMBED);
+    let embed = format!("env HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 {PYTHON} $HOME/embed.py model");
+    let workdir = node.create(&format!("--files {REAL_MODEL}#model"));
+    let task = format!("sidefs run --files {REAL_MODEL}#model -- {embed}");
+    let mut outputs: Vec<String> = std::thread::scope(|scope| {
+        let tasks: Vec<_> = (0..3).map(|_| scope.spawn(|| node.sh(&task).ok())).collect();
+        tasks.into_iter().map(|task| task.join().unwrap()).collect()
+    });
+    let size = workdir.join("model/model.safetensors").metadata().unwrap().len();
+    let fetched = node.entry(&workdir, "model")["fetched_bytes"].as_u64().unwrap();
+    assert!(fetched < size + 2 * MIB as u64, "{fetched}");
+
+    // The model again, beside other formats that the real hub's mirrors may lack.
+    let read = |name| (name, fs::read(workdir.join("model").join(name)).unwrap());
+    let mut files =
+        Vec::from(["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"].map(read));
+    files.extend(["pytorch_model.bin", "tf_model.h5", "model.onnx", "rust_model.ot"].map(|name| (name, weights(1))));
+    let hub = Hub::start();
+    hub.commit("main", &files.iter().map(|(name, content)| (*name, &**content)).collect::<Vec<_>>());
+    let at_mock = |script: &str| node.sh(script).env("HF_ENDPOINT", hub.origin.url("")).ok();
+    outputs.push(at_mock(&format!("sidefs run --files hf://o/m#model -- {embed}")));
+    assert_eq!(hub.store.bytes_sent(), size);
+
+    // The hub's own client makes the local copy, which also shows that the mock speaks its protocol.
+    let download = "import huggingface_hub; huggingface_hub.snapshot_download('o/m', local_dir='model')";
+    let expected = at_mock(&format!("HF_HUB_DISABLE_TELEMETRY=1 {PYTHON} -c \"{download}\"; {embed}"));
+    assert!(expected.ends_with("True") && outputs.iter().all(|output| *output == expected), "{expected} {outputs:?}");
+}
