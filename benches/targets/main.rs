@@ -20,6 +20,10 @@ mod environment;
 #[allow(dead_code, reason = "shared with the tests")]
 #[path = "../../tests/sources/hadoop_cluster.rs"]
 mod hadoop_cluster;
+mod hub;
+#[allow(dead_code, reason = "shared with the tests")]
+#[path = "../../tests/sources/hub_mock.rs"]
+mod hub_mock;
 mod inputs;
 mod jobs;
 mod kills;
@@ -75,6 +79,7 @@ const SECTIONS: &[Section] = &[
     ("hdfs-env", "env.tgz", sources::hdfs_environment),
     ("s3", "big", sources::s3_file),
     ("s3-prefix", "trees/entries", sources::s3_prefix),
+    ("hub", "trees/hub-model", hub::model),
     ("yarn", "env.tgz", yarn::first_line),
 ];
 
