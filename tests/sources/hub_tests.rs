@@ -48,6 +48,18 @@ fn a_repository_is_a_lazy_directory_of_which_only_the_opened_format_is_fetched()
 }
 
 #[test]
+fn reading_ahead_stops_at_the_end_of_the_opened_file() {
+    // On a fast link the fill would have the whole file before the reader comes to its end.
+    let link = Link { first_byte: Duration::ZERO, per_connection: 2e6, total: 4e6 };
+    let hub = Hub::with(Quirks { link: Some(link), ..Quirks::default() });
+    hub.commit("main", &[("a", &weights(1)), ("b", &weights(2))]);
+    let node = Node::start_in(hub.sandbox(), "");
+    let workdir = node.create("--files hf://o/m");
+    node.sh("dd if=m/a iflag=direct bs=128K skip=44 | cksum; cksum m/a").current_dir(workdir).ok();
+    assert_eq!(hub.store.bytes_sent(), 6 * MIB as u64);
+}
+
+#[test]
 fn a_revision_is_pinned_to_its_commit() {
     let (hub, node) = model();
     let (directory, file) = (node.create("--files hf://o/m"), node.create("--files hf://o/m/model.bin"));
