@@ -18,14 +18,14 @@ use reqwest::{Response, StatusCode};
 use url::Url;
 
 use self::repository::{Repository, commit_of, directory_version, hash_in, is_hex};
-use self::session::{Session, header_of};
+use self::session::{Lead, Session, header_of};
 use super::http::{Clients, transport_fault};
 use super::{Body, Children, MAX_REMEMBERED_URLS, Probe, Purpose, Settings, Source};
 use crate::error::{Cause, Fault, Result};
 use crate::resource::{HubAddress, Version, Visibility};
 
 /// The signed URL at which a large file was last found. It is locked while the hub is asked for one.
-type Target = Arc<tokio::sync::Mutex<Option<Url>>>;
+type Target = Arc<tokio::sync::Mutex<Option<Lead>>>;
 
 /// The hub limits the rate of requests and its file stores do not, so it is asked once for all of a file's ranges.
 #[derive(Clone, Default)]
@@ -95,7 +95,7 @@ impl Hub {
     }
 
     /// Where the content of a large file is, and whether that was remembered.
-    async fn find(&self, file: &Url, version: &Version, expired: Option<&Url>) -> Result<(Url, bool)> {
+    async fn find(&self, file: &Url, version: &Version, expired: Option<&Lead>) -> Result<(Lead, bool)> {
         let target = self.targets.of(file);
         let mut target = target.lock().await;
         if let Some(known) = target.as_ref().filter(|known| Some(*known) != expired) {
@@ -109,13 +109,14 @@ impl Hub {
 
     async fn get_large(&self, file: &Url, version: &Version, range: Option<&Range<u64>>) -> Result<Response> {
         let (target, is_remembered) = self.find(file, version, None).await?;
-        match self.session.get(target.clone(), range).await {
+        let (response, _) = match self.session.get(target.clone(), range).await {
             // Stores refuse an expired signature in several ways.
             Err(fault) if is_remembered && fault.cause != Cause::Transient => {
                 self.session.get(self.find(file, version, Some(&target)).await?.0, range).await
             }
             answer => answer,
-        }
+        }?;
+        Ok(response)
     }
 }
 
@@ -142,7 +143,7 @@ impl Source for Hub {
         let file = self.repository().file_url(commit_of(version)?, None)?;
         let response = match version.stated_sha256() {
             Some(_) => self.get_large(&file, version, range.as_ref()).await?,
-            None => self.session.get(file, range.as_ref()).await?,
+            None => self.session.get(file, range.as_ref()).await?.0,
         };
         // A file store has ETags of its own.
         if response.headers().contains_key("x-repo-commit") {

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use url::Url;
 
-use super::session::{LINKED_SIZE, Session, header_of, next_url};
+use super::session::{LINKED_SIZE, Lead, Session, header_of};
 use crate::error::{Fault, Result, printable};
 use crate::resource::{HubAddress, Version, encode_name};
 use crate::source::http::transport_fault;
@@ -82,7 +82,7 @@ impl Repository<'_> {
     pub async fn info(&self) -> Result<Info> {
         // The whole answer would also name every file.
         let url = self.api("revision", self.revision(), "?expand=sha&expand=private&expand=gated")?;
-        let info: Info = json(self.session.get(url, None).await?).await?;
+        let info: Info = json(self.session.get(url, None).await?.0).await?;
         checked_commit(Some(&info.commit))?;
         Ok(info)
     }
@@ -99,10 +99,10 @@ impl Repository<'_> {
     /// What is under the address at `commit`, sorted, which puts parents first.
     pub async fn list(&self, commit: &str, recursive: bool) -> Result<Vec<Listed>> {
         let first = self.api("tree", commit, &format!("{}?recursive={recursive}", self.encoded_path()))?;
-        let (mut page, mut listing) = (Some(first), BTreeMap::new());
-        while let Some(url) = page {
-            let response = self.session.get(url, None).await?;
-            page = next_page(&response).map(|link| next_url(response.url(), link)).transpose()?;
+        let (mut page, mut listing) = (Some(Lead::from(first)), BTreeMap::new());
+        while let Some(lead) = page {
+            let (response, lead) = self.session.get(lead, None).await?;
+            page = next_page(&response).map(|link| lead.next(link)).transpose()?;
             for entry in json::<Vec<TreeEntry>>(response).await? {
                 let item = self.listed(commit, entry)?;
                 if listing.insert(item.path.clone(), item).is_some() {

@@ -22,6 +22,27 @@ pub struct Session {
     settings: Arc<Settings>,
 }
 
+/// A URL, and whether only the hub has had a say in it. Once the way has left the hub, a stranger chooses where it
+/// leads, so it does not get the token back.
+#[derive(Clone, PartialEq)]
+pub struct Lead {
+    url: Url,
+    is_from_hub: bool,
+}
+
+impl From<Url> for Lead {
+    fn from(url: Url) -> Self {
+        Self { url, is_from_hub: true }
+    }
+}
+
+impl Lead {
+    /// Where a redirect or a link to the next page leads from here.
+    pub fn next(&self, location: &str) -> Result<Self> {
+        Ok(Self { url: next_url(&self.url, location)?, ..*self })
+    }
+}
+
 pub fn header_of<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
@@ -43,26 +64,26 @@ impl Session {
         Url::parse(&format!("{}{path}", self.endpoint)).map_err(Fault::other)
     }
 
-    pub async fn get(&self, url: Url, range: Option<&Range<u64>>) -> Result<Response> {
-        self.follow(Method::GET, url, range).await.map(|(response, _)| response)
+    /// The answer, and where it came from.
+    pub async fn get(&self, lead: impl Into<Lead>, range: Option<&Range<u64>>) -> Result<(Response, Lead)> {
+        self.follow(Method::GET, lead.into(), range).await
     }
 
-    /// The answer that describes a file, and the URL that has its content.
-    pub async fn head(&self, url: Url) -> Result<(Response, Url)> {
-        self.follow(Method::HEAD, url, None).await
+    /// The answer that describes a file, and where its content is.
+    pub async fn head(&self, url: Url) -> Result<(Response, Lead)> {
+        self.follow(Method::HEAD, url.into(), None).await
     }
 
-    async fn follow(&self, method: Method, mut url: Url, range: Option<&Range<u64>>) -> Result<(Response, Url)> {
-        let mut is_at_hub = true;
+    async fn follow(&self, method: Method, mut lead: Lead, range: Option<&Range<u64>>) -> Result<(Response, Lead)> {
         for _ in 0..=MAX_REDIRECTS {
+            lead.is_from_hub &= lead.url.origin() == self.endpoint.origin();
+            let (url, is_at_hub) = (&lead.url, lead.is_from_hub);
             // `allowed_prefixes` with an `hf:` URI allows the real hub and its stores. Any other endpoint is a web
             // server of the user's choice.
             if self.endpoint.as_str() != DEFAULT_ENDPOINT {
-                self.settings.policy.check(&url).during(|| "by way of `HF_ENDPOINT`")?;
+                self.settings.policy.check(url).during(|| "by way of `HF_ENDPOINT`")?;
             }
-            // Once the way has left the hub, a stranger chooses where it leads, so it does not get the token back.
-            is_at_hub &= url.origin() == self.endpoint.origin();
-            let client = self.clients.for_url(&url, Route::Usual, None)?;
+            let client = self.clients.for_url(url, Route::Usual, None)?;
             let mut request = client.request(method.clone(), url.clone()).header(header::ACCEPT_ENCODING, "identity");
             if let Some(token) = self.token.as_ref().filter(|_| is_at_hub) {
                 request = request.header(header::AUTHORIZATION, token.bearer.clone());
@@ -73,14 +94,14 @@ impl Session {
             let response = self.clients.send(request).await?;
             let Some(location) = header_of(&response, "location").filter(|_| response.status().is_redirection()) else {
                 return if response.status().is_success() {
-                    Ok((response, url))
+                    Ok((response, lead))
                 } else {
                     Err(self.fault(&response, is_at_hub))
                 };
             };
-            url = next_url(&url, location)?;
+            lead = lead.next(location)?;
             if method == Method::HEAD && response.headers().contains_key(LINKED_SIZE) {
-                return Ok((response, url));
+                return Ok((response, lead));
             }
         }
         Err(Fault::other(format!("the hub redirected more than {MAX_REDIRECTS} times")))
@@ -118,8 +139,7 @@ impl Session {
     }
 }
 
-/// Where a redirect or a link to the next page leads from `url`.
-pub fn next_url(url: &Url, location: &str) -> Result<Url> {
+fn next_url(url: &Url, location: &str) -> Result<Url> {
     let next = url.join(location).map_err(|error| Fault::other(format!("the hub names an invalid URL: {error}")))?;
     if next.scheme() != "https" && next.scheme() != url.scheme() {
         let (from, to) = (url.scheme(), next.scheme());
