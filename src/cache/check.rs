@@ -245,7 +245,11 @@ fn is_plain(url: &Url) -> bool {
 fn check_pin(declaration: &Declaration, probe: &Probe) -> Result<()> {
     check_digest_form(declaration, probe)?;
     match probe.listing {
-        Some(_) => probe.version.check_pin(&directory_pin(declaration)),
+        Some(_) => {
+            // With a filter the pinned size may be that of the whole, so the worker has compared it.
+            let pin = directory_pin(declaration);
+            probe.version.check_pin(&Pin { size: pin.size.filter(|_| declaration.filter.is_empty()), ..pin })
+        }
         None => declaration.check_file(&probe.version),
     }
 }
@@ -268,12 +272,10 @@ fn not_public(reason: &str) -> Fault {
         .hint("Leave the visibility unstated to keep it private")
 }
 
-/// Hadoop records the size of a directory's own inode, and makes up a time for one in an object store. With a filter,
-/// the pinned size may be that of the whole, and the ETag covers the sizes anyway.
+/// Hadoop records the size of a directory's own inode, and makes up a time for one in an object store.
 pub fn directory_pin(declaration: &Declaration) -> Pin {
-    let Declaration { pin, from_hadoop, uri, filter, .. } = declaration;
+    let Declaration { pin, from_hadoop, uri, .. } = declaration;
     let is_prefix = matches!(uri.url.scheme(), "s3" | "s3a" | "s3n" | "gs" | "abfs" | "abfss");
     let mtime_ms = pin.mtime_ms.filter(|_| !(*from_hadoop && is_prefix));
-    let has_size = !from_hadoop && (filter.is_empty() || pin.etag.is_none());
-    Pin { size: pin.size.filter(|_| has_size), mtime_ms, ..pin.clone() }
+    Pin { size: pin.size.filter(|_| !from_hadoop), mtime_ms, ..pin.clone() }
 }

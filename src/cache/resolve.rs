@@ -9,8 +9,8 @@ use super::asking::{Contacts, Need};
 use super::check::{BARE_PATH, Checked, Proof};
 use super::metrics::Stage;
 use super::{Awaited, Cache, Hold, Record};
-use crate::error::{Cause, Result};
-use crate::resource::{Declaration, Namespace, Pin, Version, Visibility, check_digest, child_url};
+use crate::error::{Cause, During, Result};
+use crate::resource::{Declaration, Namespace, Pin, Version, Visibility, check_digest, child_url, redacted};
 use crate::source::{Listed, ListedKind};
 use crate::worker::{Access, Call, Job, Outcome, directory_digest};
 
@@ -95,7 +95,7 @@ impl Cache {
         Ok(hold)
     }
 
-    /// The declaration with its version and visibility filled in, and the sizes of its files.
+    /// The declaration with its version, visibility and fetch mode filled in, and the sizes of its files.
     pub async fn pin(
         &self,
         declaration: &Declaration,
@@ -113,19 +113,30 @@ impl Cache {
             check_digest(sha256.get_or_insert_with(|| actual.clone()), &actual)?;
         }
         let version = probe.version;
+        let mut pinned = declaration.clone();
+        let is_divisible = probe.listing.is_some() && probe.validated && sha256.is_none();
+        if pinned.has_default_fetch {
+            pinned.state_fetch(Some(declaration.fetch_mode(version.size.filter(|_| is_divisible))));
+        }
+        if probe.listing.is_none() {
+            pinned.filter = Default::default();
+        }
         let sizes = match probe.listing {
             Some(listing) => listing.iter().filter_map(Listed::file_size).collect(),
             None => vec![version.size.unwrap_or(0)],
         };
         let pin = Pin { mtime_ms: version.mtime_ms(), size: version.size, etag: version.etag, sha256 };
         let (name, visibility) = (Some(declaration.entry_name()?), Some(namespace.visibility()));
-        Ok((Declaration { name, pin, visibility, ..declaration.clone() }, sizes))
+        Ok((Declaration { name, pin, visibility, ..pinned }, sizes))
     }
 
     async fn checksum(&self, url: Url, version: &Version, requester: &Requester) -> Result<String> {
         let job = || Job::Checksum { url: url.clone(), version: version.clone() };
         match self.ask(&url, requester, self.reader(&url, requester), Need::Required, job).await? {
-            Outcome::Digest(digest) => Ok(digest),
+            Outcome::Digest(digest) => {
+                let verdict = version.stated_sha256().map_or(Ok(()), |stated| check_digest(stated, &digest));
+                verdict.map(|()| digest).during(|| format!("in `{}`", redacted(&url)))
+            }
             _ => Err(Call::unexpected()),
         }
     }

@@ -40,7 +40,7 @@ impl Resources {
                 declarations.push(Declaration { classpath: option == "libjars", ..declaration });
             }
         }
-        let filter = Filter { include: self.include.clone(), exclude: self.exclude.clone() };
+        let filter = Filter { include: self.include[..].into(), exclude: self.exclude[..].into() };
         filter.check().during(|| "In `--include` or `--exclude`")?;
         for declaration in &mut declarations {
             declaration.state_fetch(self.fetch);

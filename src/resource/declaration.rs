@@ -49,7 +49,7 @@ pub enum FetchMode {
     /// Start on first use, then fetch the rest in the background
     #[default]
     Lazy,
-    /// Like lazy, but of a directory finish only the files that were opened
+    /// Like lazy, but of a directory finish only the files that a task has begun to read
     Opened,
     /// Fetch only what is read
     Demand,

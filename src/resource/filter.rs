@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use globset::{Glob, GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
@@ -12,13 +13,16 @@ use crate::error::{Fault, Result, printable};
 
 const MAX_GLOBS: usize = 1024;
 const MAX_GLOB_BYTES: usize = 1024;
+/// A filter is hashed, and sent to a worker, once for each of a wildcard's matches.
+const MAX_FILTER_BYTES: usize = 16 << 10;
 
-/// The globs as they were typed. Each is read as a line of `.gitignore` is.
+/// The globs as they were typed. Each is read as a line of `.gitignore` is. Copies share them, since a wildcard
+/// makes one for each match.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Filter {
     /// If there are none, everything is included.
-    pub include: Vec<String>,
-    pub exclude: Vec<String>,
+    pub include: Arc<[String]>,
+    pub exclude: Arc<[String]>,
 }
 
 /// A filter that is ready for use.
@@ -37,7 +41,13 @@ impl Filter {
         if self.include.len() + self.exclude.len() > MAX_GLOBS {
             return Err(Fault::other(format!("there are more globs than the limit of {MAX_GLOBS}")));
         }
-        self.include.iter().chain(&self.exclude).try_for_each(|text| parse(text).map(drop))
+        let globs = || self.include.iter().chain(&*self.exclude);
+        if globs().map(String::len).sum::<usize>() > MAX_FILTER_BYTES {
+            return Err(Fault::other(format!(
+                "the globs are longer than the limit of {MAX_FILTER_BYTES} bytes in all"
+            )));
+        }
+        globs().try_for_each(|text| parse(text).map(drop))
     }
 
     pub fn selector(&self) -> Result<Selector> {
@@ -75,12 +85,20 @@ fn parse(text: &str) -> Result<Vec<Glob>> {
 impl Selector {
     /// `encoded` is a percent-encoded path within the directory.
     pub fn selects(&self, encoded: &str, is_directory: bool) -> bool {
-        let mut path = decode_path(encoded);
-        // No real name has this byte, so it stands for whatever might be in the directory.
-        path.extend_from_slice(if is_directory { b"/\0" } else { b"" });
-        let path = Path::new(OsStr::from_bytes(&path));
-        (self.include.is_empty() || self.include.is_match(path)) && !self.exclude.is_match(path)
+        (self.include.is_empty() || matches(&self.include, encoded, is_directory))
+            && !self.excludes(encoded, is_directory)
     }
+
+    pub fn excludes(&self, encoded: &str, is_directory: bool) -> bool {
+        matches(&self.exclude, encoded, is_directory)
+    }
+}
+
+fn matches(globs: &GlobSet, encoded: &str, is_directory: bool) -> bool {
+    let mut path = decode_path(encoded);
+    // No real name has this byte, so it stands for whatever might be in the directory.
+    path.extend_from_slice(if is_directory { b"/\0" } else { b"" });
+    globs.is_match(Path::new(OsStr::from_bytes(&path)))
 }
 
 #[cfg(test)]
@@ -115,6 +133,14 @@ mod tests {
     }
 
     #[test]
+    fn a_filter_is_small_and_its_copies_share_it() {
+        let of = |count| Filter { include: vec!["a".repeat(1000); count].into(), ..Filter::default() };
+        let filter = of(16);
+        assert!(filter.check().is_ok() && of(17).check().is_err());
+        assert_eq!(filter.clone().include.as_ptr(), filter.include.as_ptr());
+    }
+
+    #[test]
     fn an_exclusion_wins() {
         assert_eq!(selected(&["*.json", "sub"], &["/onnx"]), "a.json sub/onnx");
         assert_eq!(selected(&[], &["*.bin", "*.json"]), "onnx/ sub/onnx");
@@ -123,7 +149,7 @@ mod tests {
     #[test]
     fn a_glob_that_can_match_nothing_is_refused() {
         for glob in ["", "/", "../a", "a//b", "[a", "{a", &"a".repeat(2000)] {
-            assert!(Filter { include: vec![glob.to_owned()], exclude: Vec::new() }.check().is_err(), "{glob}");
+            assert!(Filter { include: [glob.to_owned()].into(), ..Filter::default() }.check().is_err(), "{glob}");
         }
     }
 }

@@ -86,20 +86,19 @@ impl Item {
             pattern: self.pattern,
             classpath: self.classpath.unwrap_or_default(),
             from_hadoop: false,
-            has_default_fetch: self.fetch.is_none(),
-            filter: Filter { include: self.include, exclude: self.exclude },
+            // Without the key it is lazy, as in every manifest of 0.1.0.
+            has_default_fetch: false,
+            filter: Filter { include: self.include.into(), exclude: self.exclude.into() },
         })
     }
 }
 
 impl From<Declaration> for Item {
     fn from(declaration: Declaration) -> Self {
-        let Declaration {
-            uri, name, kind, visibility, fetch, pin, pattern, classpath, has_default_fetch, filter, ..
-        } = declaration;
-        let Filter { include, exclude } = filter;
+        let Declaration { uri, name, kind, visibility, fetch, pin, pattern, classpath, filter, .. } = declaration;
+        let (include, exclude) = (filter.include.to_vec(), filter.exclude.to_vec());
         let Pin { mtime_ms, size, etag, sha256 } = pin;
-        let fetch = (!has_default_fetch).then_some(fetch);
+        let fetch = (fetch != FetchMode::Lazy).then_some(fetch);
         let (uri, kind, classpath) = (uri.url.into(), Some(kind), classpath.then_some(true));
         Self { uri, name, kind, visibility, fetch, mtime_ms, size, etag, sha256, pattern, classpath, include, exclude }
     }
