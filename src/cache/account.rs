@@ -152,16 +152,17 @@ impl FetchContext for Account {
         }
     }
 
-    fn recall_all(&self, fault: &Fault) {
+    fn report_wrong(&self, offset: u64) {
+        self.disk().seat.iter().for_each(|seat| seat.report_rot(&self.quota.id, Some(offset)));
+    }
+
+    fn recall_wrong(&self, offset: u64, fault: &Fault) {
         if let Some(cache) = self.cache.upgrade()
             && let Some(resource) = cache.by_id(&self.quota.id)
         {
             cache.catalog.hide(resource.record.serial);
             let fault = fault.clone();
-            tokio::task::spawn_blocking(move || {
-                cache.replace_wrong(&resource, fault);
-                resource.account.disk().seat.iter().for_each(|seat| seat.report_rot(&resource.record.id));
-            });
+            tokio::task::spawn_blocking(move || cache.replace_wrong_file(&resource, offset, fault));
         }
     }
 

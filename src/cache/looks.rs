@@ -30,6 +30,14 @@ impl Resource {
         })
     }
 
+    /// Has a new task's first look inside a directory finish the files that earlier tasks have begun.
+    pub async fn resume_at_next_look(&self) {
+        self.wait_until_looks_show().await;
+        if let Some(archive) = self.loaded().and_then(|content| content.into_archive().ok()) {
+            archive.resume_at_next_look();
+        }
+    }
+
     /// Waits until a new task's first look would be noticed, unless the fill needs no start.
     pub async fn wait_until_looks_show(&self) {
         let needs_a_look = self.loaded().is_some_and(|content| !content.is_whole() && !content.remote().is_filling());

@@ -47,6 +47,7 @@ mod seat;
 mod serials;
 mod sharing;
 mod siblings;
+mod stated;
 mod turns;
 mod warming;
 mod wildcard;
@@ -91,8 +92,8 @@ pub trait Observer: Send + Sync {
     fn prune(&self, resource: &Resource);
     /// A member whose bytes were served before their checksum could be checked has failed that check.
     fn recall(&self, resource: &Resource, node: u32, fault: &Fault);
-    /// Any of the resource's holders may have read wrong bytes.
-    fn recall_all(&self, resource: &Resource, fault: &Fault);
+    /// Fails the containers that opened the unchecked `node`, or without one, all that hold the resource.
+    fn recall_readers(&self, resource: &Resource, node: Option<u32>, fault: &Fault);
     /// Drops the kernel's pages of the resource's first `nodes` nodes, even of those that are open.
     fn drop_pages(&self, resource: &Resource, nodes: u32);
 }

@@ -165,21 +165,26 @@ impl Resource {
     /// Whether the member's bytes would be served although their checksum has not passed yet.
     /// It reads the table, so it belongs inside a [`Tree::query`].
     pub fn is_unchecked(&self, tree: &Tree, member: &Node) -> Result<bool> {
-        let Body::File(Data::InPlace(span)) = member.body else { return Ok(false) };
+        let Body::File(Data::InPlace(span)) = member.body else { return self.is_unchecked_in_directory(member) };
         self.content()?.into_archive()?.is_unchecked(tree, span)
     }
 
     /// Makes the check that [`Self::is_unchecked`] tells of, if all of the member has arrived or is waited for.
     /// Returns whether the member has now passed it.
     pub async fn check_member(self: &Arc<Self>, node: u32, awaiting: Awaiting) -> Result<bool> {
+        if !self.record.is_tree() {
+            return self.check_stated(0..self.record.size, awaiting).await;
+        }
         let archive = self.load_content().await?.into_archive()?;
         let tree = match archive.loaded_tree() {
             None => self.read_disk(|it| it.content()?.into_archive()?.cached_tree()).await?,
             loaded => loaded,
         };
         let Some(tree) = tree else { return Ok(false) };
-        match tree.query(move |tree| tree.node(node)).await?.body {
-            Body::File(Data::InPlace(span)) => archive.check_member(&tree, span, awaiting).await,
+        let member = tree.query(move |tree| tree.node(node)).await?;
+        match (super::stated::place_of(&member), member.body) {
+            (_, Body::File(Data::InPlace(span))) => archive.check_member(&tree, span, awaiting).await,
+            (Some(place), _) => self.check_stated(place, awaiting).await,
             _ => Ok(true),
         }
     }

@@ -171,7 +171,7 @@ impl Cache {
         if worst == Condition::Rotten {
             tracing::warn!(id = resource.record.id, "cached bytes have changed on the disk, and are dropped");
             self.metrics.found_rot();
-            quota.disk().seat.iter().for_each(|seat| seat.report_rot(&resource.record.id));
+            quota.disk().seat.iter().for_each(|seat| seat.report_rot(&resource.record.id, None));
         }
         self.settle_condition(resource, worst);
         results.into_iter().try_for_each(|result| result.map(drop))?;
@@ -187,18 +187,18 @@ impl Cache {
             if worst == Condition::Rotten {
                 let fault =
                     Fault::other("its cached copy was found damaged on the disk, so wrong bytes may have been read");
-                self.replace_wrong(resource, fault.hint("Run the task again, and check the node's cache disk"));
+                self.replace_wrong(resource, None, fault.hint("Run the task again, and check the node's cache disk"));
             }
             self.prune(resource);
         }
     }
 
-    /// Fails the resource's holders, since nothing tells which bytes the kernel gave them, and then makes it fit for
-    /// new ones. It stays hidden from those until the kernel has dropped its pages.
-    pub(super) fn replace_wrong(self: &Arc<Self>, resource: &Arc<Resource>, fault: Fault) {
+    /// Fails those who opened `node`, or else all of the resource's holders, since nothing tells which bytes the kernel
+    /// gave them. Then makes it fit for new ones. It stays hidden from those until the kernel has dropped its pages.
+    pub(super) fn replace_wrong(self: &Arc<Self>, resource: &Arc<Resource>, node: Option<u32>, fault: Fault) {
         let recall = move |cache: &Self, resource: &Resource| {
             if let Some(observer) = cache.observer.get() {
-                observer.recall_all(resource, &fault);
+                observer.recall_readers(resource, node, &fault);
             }
         };
         resource.loan.note_rot();

@@ -131,17 +131,21 @@ impl Seat {
         Ok(pinned.gaps(&SUBJECTS).try_for_each(|gap| Lock::Unlocked.try_set(&self.locks, &gap).map(drop))?)
     }
 
-    /// Tells the other nodes that their tasks may have read wrong bytes of a resource.
-    pub(super) fn report_rot(&self, id: &str) {
+    /// Tells the other nodes that their tasks may have read wrong bytes of a resource: of the file at `offset`, which
+    /// came so from the source, or else of any part.
+    pub(super) fn report_rot(&self, id: &str, offset: Option<u64>) {
+        let name = offset.map_or_else(|| id.to_owned(), |offset| format!("{id}@{offset}"));
         for number in seats_in(&self.root).into_iter().filter(|number| *number != self.number) {
-            let _ = File::create(home_of(&self.root, number).join(ROTTEN).join(id));
+            let _ = File::create(home_of(&self.root, number).join(ROTTEN).join(&name));
         }
     }
 
-    /// Calls `act` with each id that the other nodes have reported. A report stays until that has returned.
-    pub(super) fn take_reports_of_rot(&self, act: impl Fn(&str)) {
+    /// Calls `act` with each id and offset that the other nodes have reported. A report stays until that has returned.
+    pub(super) fn take_reports_of_rot(&self, act: impl Fn(&str, Option<u64>)) {
         for report in home_of(&self.root, self.number).join(ROTTEN).read_dir().into_iter().flatten().flatten() {
-            act(&report.file_name().to_string_lossy());
+            let name = report.file_name().to_string_lossy().into_owned();
+            let (id, offset) = name.split_once('@').unwrap_or((&name, ""));
+            act(id, offset.parse().ok());
             let _ = std::fs::remove_file(report.path());
         }
     }

@@ -61,8 +61,10 @@ impl Cache {
             let mut seen = HashSet::new();
             let latest: Vec<&String> = ids.iter().rev().filter(|id| seen.insert(*id)).collect();
             let gone: Vec<_> = latest.into_iter().rev().filter_map(|id| self.look_again(disk, id)).collect();
-            seat.take_reports_of_rot(|id| {
-                self.by_id(id).iter().for_each(|resource| self.settle_condition(resource, Condition::Rotten));
+            seat.take_reports_of_rot(|id, offset| match (self.by_id(id), offset) {
+                (Some(resource), Some(offset)) => self.take_report_of_wrong_file(&resource, offset),
+                (Some(resource), None) => self.settle_condition(&resource, Condition::Rotten),
+                (None, _) => {}
             });
             // Evicting waits for the kernel, which no new container should have to.
             drop(unread);

@@ -122,6 +122,9 @@ pub async fn bind(cache: &Arc<Cache>, job: &Job, requester: &Requester) -> Resul
     for (_, hold) in pairs().filter(|(entry, _)| entry.fetch == FetchMode::Lazy) {
         hold.resource.wait_until_looks_show().await;
     }
+    for (_, hold) in pairs().filter(|(entry, _)| entry.fetch == FetchMode::Opened) {
+        hold.resource.resume_at_next_look().await;
+    }
     let eager = pairs().filter(|(entry, _)| entry.fetch == FetchMode::Eager);
     let finish = |(entry, hold): (&Entry, &Hold)| {
         let (resource, action) = (hold.resource.clone(), entry.failed_to_fetch());

@@ -45,11 +45,17 @@ pub struct Archive {
     /// Present while `sidefs index --profile` records what its command reads.
     recording: Mutex<Option<Profile>>,
     is_read_right: AtomicBool,
+    /// The next look inside has the files finished that were begun.
+    resumes_at_a_look: AtomicBool,
     /// The copy of the source that [`Self::finish`] has passed.
     checked: Mutex<Option<Generation>>,
 }
 
 impl Archive {
+    /// Where a directory's source states digests, a file of up to this size is served only once all of it has passed.
+    /// That spares a task that reads many small files a record of each.
+    pub const SERVED_WHOLE_BYTES: u64 = 1 << 20;
+
     pub fn new(raw: Arc<RemoteFile>, source: TableSource, pack: Arc<SparseFile>, table: Arc<SparseFile>) -> Arc<Self> {
         let index = if let TableSource::Index(index) = &source { Some(index.clone()) } else { None };
         let spans = Spans::new(raw.clone(), index, pack.clone());
@@ -61,6 +67,7 @@ impl Archive {
             replay: Mutex::default(),
             recording: Mutex::default(),
             is_read_right: AtomicBool::new(false),
+            resumes_at_a_look: AtomicBool::new(false),
             checked: Mutex::default(),
         })
     }
@@ -142,7 +149,12 @@ impl Archive {
         if is_selective { self.remote().listing().await } else { Ok(None) }
     }
 
-    /// Which files were opened is not stored. After a restart, they are those of which a part is there.
+    /// A new task may get the start of a file from the kernel, where no read shows. So its first look stands for that.
+    pub fn resume_at_next_look(&self) {
+        self.resumes_at_a_look.store(true, Ordering::Relaxed);
+    }
+
+    /// Which files were opened is not stored. They are those of which a part is there.
     async fn resume_opened_files(&self) -> Result<()> {
         if let Some(listing) = self.listing_if_selective().await? {
             let edges: Vec<u64> = self
@@ -182,6 +194,9 @@ impl Archive {
         self.start_replay(&tree).await?;
         if !self.is_whole() {
             self.remotes().for_each(|remote| remote.touch());
+            if self.resumes_at_a_look.swap(false, Ordering::Relaxed) {
+                self.resume_opened_files().await?;
+            }
         }
         Ok(tree)
     }
@@ -348,11 +363,27 @@ impl Archive {
         self.with_replay(|replay| replay.note_miss(raw)).unwrap_or(false)
     }
 
+    /// Waits for all of the file at `offset` if [`Self::SERVED_WHOLE_BYTES`] applies to it.
+    async fn wait_for_small_file(&self, offset: u64) -> Result<()> {
+        let remote = self.remote();
+        if remote.source.states_digests()
+            && !remote.is_whole()
+            && let Some(file) = remote.listing().await?.and_then(|listing| listing.file_at(offset))
+            && file.end - file.start <= Self::SERVED_WHOLE_BYTES
+        {
+            remote.wait(file, Level::Written, Reader::Task).await?;
+        }
+        Ok(())
+    }
+
     async fn read_raw(&self, tree: &Tree, range: Range<u64>, purpose: Purpose) -> Result<Vec<u8>> {
         let read = async {
             match self.index() {
                 Some(index) => index.read_verified(tree, &range).await,
-                None => self.remote().read(range.clone(), Reader::Task).await,
+                None => {
+                    self.wait_for_small_file(range.start).await?;
+                    self.remote().read(range.clone(), Reader::Task).await
+                }
             }
         };
         if purpose == Purpose::Prefetch {

@@ -203,7 +203,11 @@ impl Filesystem for Resources {
         let (reader, passthrough) = (call.reader, self.options.passthrough);
         let work = async move {
             let resource = view.resource(Inode::of(inode).serial().ok_or(Errno::EISDIR)?)?;
-            Ok((opens.prepare(inode, &resource, reader, &outcomes).await?, resource, opens, outcomes))
+            let whole = opens.prepare(inode, &resource, reader, &outcomes).await?;
+            if whole.is_none() && resource.is_unchecked_file() {
+                unchecked::note_use(&view.cache, &outcomes, reader, inode).await?;
+            }
+            Ok((whole, resource, opens, outcomes))
         };
         self.serve(request, call, work, move |result| match result {
             Ok((whole, resource, opens, outcomes)) => {

@@ -79,7 +79,8 @@ pub async fn check_members(
         match resource.check_member(node, if waits { Awaiting::IfServed } else { Awaiting::Never }).await {
             Err(fault) if fault.cause == Cause::Damaged => containers.recall_member(&resource, inode, &fault),
             Err(fault) if waits => {
-                let step = format!("Cannot check the CRC of what the task read from `{}`", resource.record.name());
+                let sum = if resource.record.is_tree() && !resource.record.directory { "CRC" } else { "SHA-256" };
+                let step = format!("Cannot check the {sum} of what the task read from `{}`", resource.record.name());
                 obstacles.push(Problem::new(fault.during(step)));
             }
             Ok(true) => container.note_checked(inode),

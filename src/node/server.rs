@@ -68,9 +68,11 @@ impl Observer for KernelCaches {
         containers.recall_member(resource, inode, fault);
     }
 
-    fn recall_all(&self, resource: &Resource, fault: &Fault) {
-        if let Some(containers) = self.containers.upgrade() {
-            containers.recall_all(resource, fault);
+    fn recall_readers(&self, resource: &Resource, node: Option<u32>, fault: &Fault) {
+        let Some(containers) = self.containers.upgrade() else { return };
+        match node {
+            Some(node) => containers.recall_member(resource, fs::member_inode(resource.record.serial, node).0, fault),
+            None => containers.recall_all(resource, fault),
         }
     }
 

@@ -36,7 +36,7 @@ pub struct RemoteFile {
     pub scorecard: Scorecard,
     /// Tasks get its own bytes, which then need a proof. Those of an archive mostly have checksums instead.
     pub is_read_as_fetched: AtomicBool,
-    pub(super) stated: super::stated::StatedDigests,
+    pub wrong: super::stated::WrongFiles,
     registration: Registration,
     state: Mutex<Activity>,
 }
@@ -100,7 +100,7 @@ impl RemoteFile {
                 scorecard,
 
                 is_read_as_fetched: false.into(),
-                stated: Default::default(),
+                wrong: Default::default(),
                 registration,
                 state: Mutex::new(state),
             }
@@ -138,7 +138,8 @@ impl RemoteFile {
     }
 
     pub fn fault(&self) -> Option<Fault> {
-        self.state.lock().fault.clone()
+        let fault = self.state.lock().fault.clone();
+        fault.or_else(|| self.wrong.fault())
     }
 
     /// How many bytes are on their way from this source when its link is full.
@@ -187,6 +188,9 @@ impl RemoteFile {
         if state.is_suspended && state.fault.is_none() {
             self.set_suspended(&mut state, false);
         }
+        if self.wrong.forget() {
+            self.report_missing(self.source.everything());
+        }
         self.scorecard.clear();
     }
 
@@ -215,11 +219,13 @@ impl RemoteFile {
         }
         let (range, level) =
             if self.source.is_all_or_nothing() { (self.source.everything(), Level::Proven) } else { (range, level) };
+        self.wrong.check(&range)?;
         if self.cached.covers(&range, level) {
             return Ok(());
         }
         let (done, result) = oneshot::channel();
         self.advance(|state| {
+            self.wrong.check(&range)?;
             self.check_fetchable(state)?;
             if reader != Reader::Task && state.is_suspended {
                 return Err(Fault::other("nothing is fetched ahead after a failure"));
@@ -294,8 +300,9 @@ impl RemoteFile {
         }
     }
 
+    /// What is still to be fetched of `range`.
     pub(super) fn missing(&self, range: &Range<u64>) -> Vec<Range<u64>> {
-        self.cached.with_written(|written| written.gaps(range).collect())
+        self.wrong.cut_from(self.cached.with_written(|written| written.gaps(range).collect()))
     }
 
     /// Runs `step` with each holder's credentials in turn, until one is not refused.
@@ -479,7 +486,27 @@ impl RemoteFile {
             Ok(())
         };
         let _ = self.cached.on_disk(forget).await;
-        self.stated.recall_if_failed(self, fault);
+    }
+
+    /// Fails the readers of the file at `place`, which has failed its stated digest. The journal cannot forget a part,
+    /// so the cache file is emptied, and a directory's other files are fetched again.
+    pub(super) async fn discard_wrong(self: &Arc<Self>, place: Range<u64>, fault: Fault) {
+        self.context.measure(Measurement::Failed(fault.cause));
+        self.wrong.add(place.clone(), fault.clone());
+        let (context, offset) = (self.context.clone(), place.start);
+        let discard = move |cached: &SparseFile| {
+            // In this order, or another node could fetch a right copy and pass a task that has read the wrong one.
+            context.report_wrong(offset);
+            cached.clear();
+            Ok(())
+        };
+        let _ = self.cached.on_disk(discard).await;
+        self.context.recall_wrong(offset, &fault);
+        self.advance(|state| {
+            for waiter in state.waiters.extract_if(.., |waiter| self.wrong.check(&waiter.range).is_err()) {
+                let _ = waiter.done.send(Err(fault.clone()));
+            }
+        });
     }
 
     /// Gives `fault` to those who wait for bytes in `range`, and stops all work that no task waits for.

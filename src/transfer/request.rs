@@ -42,7 +42,7 @@ impl<'a> Transfer<'a> {
         let file = self.file;
         let (mut retry, mut least_missing) = (Retry::within(file.fetcher.retry_for), self.missing_bytes());
         let mut turn = Turn::default();
-        while !file.cached.covers(self.range, Level::Written) {
+        while self.missing_bytes() > 0 {
             let fault = match self.attempt_unless_claimed(turn).await {
                 Ok(Some(ending)) => return Ok(ending),
                 Ok(None) => continue,
@@ -107,7 +107,7 @@ impl<'a> Transfer<'a> {
             return Ok(None);
         };
         self.file.note_peers_progress();
-        if cached.covers(self.range, Level::Written) {
+        if self.missing_bytes() == 0 {
             return Ok(Some(Ending::Ended));
         } else if !source.validated {
             // Two responses of such a source cannot be joined.
@@ -130,7 +130,7 @@ impl<'a> Transfer<'a> {
             let event = call.next().await;
             let level = if matches!(event, Event::Proven(_)) { Level::Proven } else { Level::Written };
             match event {
-                Event::Done(outcome) => break stopped.map_or(outcome, Err)?,
+                Event::Done(outcome) => break stopped.map_or(outcome, Err),
                 Event::Answered => self.grant.note_answer(),
                 Event::Wrote(piece) | Event::Proven(piece) => {
                     if let Some(asked) = asked.take() {
@@ -155,13 +155,17 @@ impl<'a> Transfer<'a> {
             }
         };
         drop((call, connection));
+        // These come before the outcome, since one file's failure must not cost another its last piece.
         for (file, piece, level) in held_back {
-            file.check(self.file, &slot, generation).await?;
+            if let Some(fault) = file.check(self.file, &slot, generation).await? {
+                self.file.discard_wrong(file.place.clone(), fault).await;
+                return Ok(Some(Ending::Ended));
+            }
             self.enter(generation, piece, level, None).await?;
         }
-        match outcome {
+        match outcome? {
             Outcome::NoRanges if !stream => Ok(Some(Ending::IgnoresRanges)),
-            Outcome::Done if cached.covers(self.range, Level::Written) => Ok(Some(Ending::Ended)),
+            Outcome::Done if self.missing_bytes() == 0 => Ok(Some(Ending::Ended)),
             Outcome::Done => Err(replaced()),
             _ => Err(Call::unexpected()),
         }

@@ -7,17 +7,54 @@
 use std::io::{Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::RemoteFile;
-use crate::error::{Cause, During, Fault, Result};
-use crate::resource::{check_digest, redacted};
+use parking_lot::Mutex;
+use rangemap::RangeSet;
+
+use super::{PinnedSource, RemoteFile};
+use crate::error::{During, Fault, Result};
+use crate::resource::{HubAddress, check_digest, redacted};
 use crate::store::{Generation, SparseFile, replaced};
 use crate::worker::{Call, Job, Outcome, Part, Slot};
 
+/// The places of the files that have failed their digests. They are not fetched again until the last holder has gone.
 #[derive(Default)]
-pub(super) struct StatedDigests {
-    has_failed: AtomicBool,
+pub struct WrongFiles(Mutex<Vec<(Range<u64>, Fault)>>);
+
+impl WrongFiles {
+    /// Fails if `range` has a part of one.
+    pub fn check(&self, range: &Range<u64>) -> Result<()> {
+        let files = self.0.lock();
+        let wrong = files.iter().find(|(place, _)| place.start < range.end && range.start < place.end);
+        wrong.map_or(Ok(()), |(_, fault)| Err(fault.clone()))
+    }
+
+    pub fn fault(&self) -> Option<Fault> {
+        self.0.lock().first().map(|(_, fault)| fault.clone())
+    }
+
+    pub(super) fn add(&self, place: Range<u64>, fault: Fault) {
+        self.0.lock().push((place, fault));
+    }
+
+    /// Returns whether there were any.
+    pub(super) fn forget(&self) -> bool {
+        !std::mem::take(&mut *self.0.lock()).is_empty()
+    }
+
+    /// What is left of `ranges` without them.
+    pub(super) fn cut_from(&self, ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
+        let places: RangeSet<u64> = self.0.lock().iter().map(|(place, _)| place.clone()).collect();
+        if places.is_empty() { ranges } else { ranges.iter().flat_map(|range| places.gaps(range)).collect() }
+    }
+}
+
+impl PinnedSource {
+    /// Whether parts of a file may be served before it has passed a digest that the source states.
+    pub fn states_digests(&self) -> bool {
+        let is_repository = self.listing.is_some() && self.url.scheme() == HubAddress::SCHEME;
+        !self.is_all_or_nothing() && (is_repository || self.version.stated_sha256().is_some())
+    }
 }
 
 /// A file whose source states its digest.
@@ -34,8 +71,8 @@ impl StatedFile {
         Some(Self { place: part.base..part.base + size, sha256, shown: redacted(&part.url) })
     }
 
-    /// Hashes the file, whose last piece is written but not entered.
-    pub async fn check(&self, remote: &Arc<RemoteFile>, slot: &Slot, generation: Generation) -> Result<()> {
+    /// Hashes the file, whose last piece is written but not entered. Returns what is wrong with it.
+    pub async fn check(&self, remote: &Arc<RemoteFile>, slot: &Slot, generation: Generation) -> Result<Option<Fault>> {
         let (size, start) = (remote.source.size, self.place.start);
         let open = move |cached: &SparseFile| {
             let (mut file, found) = cached.open_to_fill(size)?;
@@ -45,17 +82,6 @@ impl StatedFile {
         let (file, job) = (remote.cached.on_disk(open).await?, Job::Digest { size: self.place.end - start });
         let outcome = remote.fetcher.workers.run(slot, &remote.context.any_access(), job, vec![file]).await?;
         let Outcome::Digest(actual) = outcome else { return Err(Call::unexpected()) };
-        let verdict = check_digest(&self.sha256, &actual).during(|| format!("in `{}`", self.shown));
-        remote.stated.has_failed.fetch_or(verdict.is_err(), Relaxed);
-        verdict
-    }
-}
-
-impl StatedDigests {
-    /// Tells those who may have read parts of a wrong file. Call it once the cache file has been emptied for `fault`.
-    pub fn recall_if_failed(&self, remote: &RemoteFile, fault: &Fault) {
-        if fault.cause == Cause::Damaged && self.has_failed.swap(false, Relaxed) {
-            remote.context.recall_all(fault);
-        }
+        Ok(check_digest(&self.sha256, &actual).during(|| format!("in `{}`", self.shown)).err())
     }
 }

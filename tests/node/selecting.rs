@@ -63,7 +63,7 @@ fn lazy_still_finishes_a_directory_and_is_the_default_for_a_small_one() {
     for (options, size, is_finished) in [("--fetch lazy", MIB, true), ("", KIB, true), ("--fetch opened", KIB, false)] {
         let node = Node::start();
         parts(&node, 3, size);
-        // A manifest must keep a stated mode, and leave an unstated one to the node.
+        // A manifest must keep a stated mode.
         node.sh(&format!("sidefs manifest --files d {options} > job.json")).ok();
         let workdir = node.create("--manifest job.json");
         read_a_byte(&workdir.join("d/001"), 0);
@@ -150,4 +150,51 @@ fn excluded_files_are_not_staged() {
     node.sh("sidefs manifest --files m --exclude '*.bin' --exclude onnx --checksum --stage staged > job.json").ok();
     assert_eq!(node.sh("find staged -type f | wc -l").ok(), "2");
     assert_eq!(seen(&node, "--manifest job.json"), "config.json model.safetensors");
+}
+
+#[test]
+fn a_manifest_states_the_chosen_mode_and_is_lazy_without_one() {
+    let node = Node::start();
+    parts(&node, 3, MIB);
+    assert_eq!(node.sh("sidefs manifest --files d").json()["resources"][0]["fetch"], "opened");
+    node.write("job.json", r#"{"version": 1, "resources": [{"uri": "d"}]}"#);
+    let workdir = node.create("--manifest job.json");
+    read_a_byte(&workdir.join("d/001"), 0);
+    settles_at(&node, &workdir, 3 * MIB);
+}
+
+#[test]
+fn a_task_that_gets_a_header_from_the_page_cache_has_the_file_finished() {
+    let node = Node::start();
+    parts(&node, 3, 8 * MIB);
+    read_a_byte(&node.create("--fetch demand --files d").join("d/001"), 0);
+    let workdir = node.create("--files d");
+    read_a_byte(&workdir.join("d/001"), 0);
+    settles_at(&node, &workdir, 8 * MIB);
+}
+
+#[test]
+fn a_selected_symlink_brings_its_target_and_an_empty_selection_is_refused() {
+    let node = Node::start();
+    node.sh("mkdir -p d/lib d/v2; cd d; echo so > lib/x.so.1.2; echo json > v2/a.json; touch other v2/log
+         ln -s x.so.1.2 lib/x.so.1; ln -s ../lib/x.so.1 lib/x.so; ln -s v2 current")
+        .ok();
+    let run = |options: &str, path: &str| {
+        node.sh(&format!("sidefs run --files d {options} -- sh -c 'cd d; echo $(cat {path}; find * | LC_ALL=C sort)'"))
+    };
+    assert_eq!(run("--include '*.so'", "lib/x.so").ok(), "so lib lib/x.so lib/x.so.1 lib/x.so.1.2");
+    assert_eq!(run("--include current --exclude log", "current/a.json").ok(), "json current v2 v2/a.json");
+    run("--include 'current/*.json'", "current/a.json").fails(&["`--include current/*.json` selects nothing"]);
+}
+
+#[test]
+fn a_size_pins_the_whole_directory_or_the_selected_part() {
+    let node = Node::start();
+    parts(&node, 3, 100);
+    let run = |size: u64| {
+        node.write("job.json", format!(r#"{{"version": 1, "resources": [{{"uri": "d", "size": {size}}}]}}"#));
+        node.sh("sidefs run --manifest job.json --include 001 -- ls d/")
+    };
+    assert_eq!([300, 100].map(|size| run(size).ok()), ["001", "001"]);
+    run(200).fails(&["changed"]);
 }

@@ -14,7 +14,7 @@ use crate::support::{Origin, Quirks, Request, Sandbox, Trouble};
 /// It has transformers and the hub's own client.
 pub const PYTHON: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/test-servers/transformers/bin/python");
 pub const TOKEN: &str = "hf_mocksecret";
-/// A file of at least this size is a large one, which lies in the store.
+/// A file of at least this size is a large one, which lies in the store. So is one whose name ends in `.lfs`.
 const LARGE_BYTES: usize = 1 << 20;
 const PAGE_ENTRIES: usize = 3;
 
@@ -48,6 +48,9 @@ pub struct State {
     pub ignores_commits: bool,
     /// The targets of the requests to the hub.
     pub asked: Vec<String>,
+    pub asked_with_a_token: Vec<String>,
+    /// Its redirect to a large file does not state the size.
+    pub leaves_description_to_store: bool,
     pub store_saw_a_token: bool,
     commits: HashMap<String, BTreeMap<String, File>>,
     branches: HashMap<String, String>,
@@ -101,7 +104,7 @@ impl Hub {
     /// Moves `branch` to a new commit that has just these files, and returns that.
     pub fn commit(&self, branch: &str, files: &[(&str, &[u8])]) -> String {
         let file = |(path, content): &(&str, &[u8])| {
-            let (mut hash, is_large) = (sha256(content), content.len() >= LARGE_BYTES);
+            let (mut hash, is_large) = (sha256(content), content.len() >= LARGE_BYTES || path.ends_with(".lfs"));
             if is_large {
                 self.store.put(&hash, content);
             } else {
@@ -125,6 +128,7 @@ fn response(request: &Request, status: u16, headers: &str, body: &[u8]) -> Vec<u
 impl State {
     fn answer(&mut self, request: &Request, own: &str, store: &str) -> Vec<u8> {
         self.asked.push(request.target.clone());
+        self.asked_with_a_token.extend(request.headers.get("authorization").map(|_| request.target.clone()));
         let error = |status, code: &str| response(request, status, &format!("X-Error-Code: {code}\r\n"), b"");
         if self.throttled > 0 {
             self.throttled -= 1;
@@ -169,7 +173,9 @@ impl State {
         match content {
             None => {
                 let location = format!("{store}{hash}?signature={}", self.signature);
-                response(request, 302, &format!("{about}X-Linked-Size: {size}\r\nLocation: {location}\r\n"), b"Found")
+                let size =
+                    if self.leaves_description_to_store { String::new() } else { format!("X-Linked-Size: {size}\r\n") };
+                response(request, 302, &format!("{about}{size}Location: {location}\r\n"), b"Found")
             }
             Some(_) if query.is_empty() => {
                 response(request, 307, &format!("{about}Location: {path}?cached\r\n"), b"Moved")
