@@ -235,6 +235,98 @@ fn nobody_reads_all_of_a_large_file_that_fails_its_sha256() {
     }
 }
 
+/// A hub whose `model.safetensors` arrives with a wrong first byte.
+fn model_with_a_wrong_file() -> (Hub, Node) {
+    let ((hub, node), mut wrong) = (model(), weights(2));
+    wrong[0] ^= 1;
+    hub.store.put(&sha256(&weights(2)), &wrong);
+    (hub, node)
+}
+
+#[test]
+fn a_wrong_file_fails_only_the_tasks_that_opened_it() {
+    let (_hub, node) = model_with_a_wrong_file();
+    let neighbour = "sidefs run --files hf://o/m -- cksum m/model.safetensors > $HOME/said 2>&1";
+    let task = format!("cksum m/model.bin > sum; ! {neighbour} && cksum m/model.bin | cmp - sum && cat m/config.json");
+    assert_eq!(node.sh(&format!("sidefs run --files hf://o/m -- sh -c '{task}'")).ok(), "one");
+    assert!(node.sh("cat said").ok().contains("expected sha256"));
+}
+
+#[test]
+fn a_verdict_waits_for_the_sha256_of_a_file_that_was_read_in_part() {
+    let link = Link { first_byte: Duration::ZERO, per_connection: 2e6, total: 4e6 };
+    let (hub, mut wrong) = (Hub::with(Quirks { link: Some(link), ..Quirks::default() }), weights(1));
+    hub.commit("main", &[("a", &weights(1))]);
+    wrong[0] ^= 1;
+    hub.store.put(&sha256(&weights(1)), wrong);
+    let node = Node::start_in(hub.sandbox(), "");
+    for (uri, path) in [("hf://o/m", "m/a"), ("hf://o/m/a", "a")] {
+        let run = format!("sidefs run --files {uri} -- dd if={path} of=/dev/null count=1");
+        node.sh(&run).exits(125).says(&["expected sha256"]);
+    }
+}
+
+#[test]
+fn another_node_on_the_cache_fails_its_reader_of_a_wrong_file_and_blames_the_source() {
+    let (hub, _) = model_with_a_wrong_file();
+    let mut sandbox = hub.sandbox();
+    sandbox.write("config.toml", "cache_dirs = ['cache']");
+    let config = sandbox.path("config.toml").display().to_string();
+    sandbox.environment.push(("SIDEFS_CONFIG".into(), config));
+    let other =
+        "env -u SIDEFS_MOUNT SLURM_JOB_ID=2 sidefs run --files hf://o/m -- cksum m/model.safetensors > /dev/null 2>&1";
+    let task = format!("head -c 1 m/model.safetensors > /dev/null; cd; ! {other}");
+    let reader =
+        sandbox.sh(&format!("SLURM_JOB_ID=1 sidefs run --fetch demand --files hf://o/m -- sh -c '{task}'")).run();
+    for job in 1..3 {
+        let status = sandbox.sh(&format!("SLURM_JOB_ID={job} sidefs status --json")).json();
+        sandbox.sh(&format!("timeout 60 sidefs unmount --force {}", status["mount"])).ok();
+    }
+    assert_eq!(reader.code, 125);
+    reader.says(&["failed its own SHA-256"]);
+}
+
+#[test]
+fn a_manifest_does_not_pin_bytes_that_fail_the_stated_sha256() {
+    let (_hub, node) = model_with_a_wrong_file();
+    for uri in ["hf://o/m", "hf://o/m/model.safetensors"] {
+        node.sh(&format!("sidefs manifest --checksum --files {uri}")).fails(&["expected sha256", "model.safetensors"]);
+    }
+}
+
+#[test]
+fn a_file_keeps_its_last_piece_when_its_neighbour_in_the_request_fails() {
+    let hub = Hub::start();
+    hub.commit("main", &[("a.lfs", b"there"), ("b.lfs", b"gone")]);
+    fs::remove_file(hub.store.path(&sha256(b"gone"))).unwrap();
+    let node = Node::start_in(hub.sandbox(), "");
+    // A request covers several files only once the link has been measured.
+    hub.commit("other", &[("a", &weights(1))]);
+    node.sh("sidefs run --fetch eager --files hf://o/m@other -- true").ok();
+    let workdir = node.create("--fetch background --files hf://o/m");
+    eventually("the fill fails", || node.entry(&workdir, "m")["state"] == "failed");
+    eventually("the first file is kept", || node.entry(&workdir, "m")["fetched_bytes"] == 5);
+    fs::remove_file(hub.store.path(&sha256(b"there"))).unwrap();
+    assert_eq!(fs::read(workdir.join("m/a.lfs")).unwrap(), b"there");
+}
+
+#[test]
+fn a_way_that_has_left_the_hub_does_not_get_the_token_back() {
+    let (hub, _) = model();
+    hub.commit("main", &[("model.bin", &weights(1))]);
+    // The hub leaves it to the store to describe the file, and the store names a place on the hub for it.
+    hub.state().leaves_description_to_store = true;
+    let (commit, hash, back) = (hub.commit("other", &[]), sha256(&weights(1)), hub.origin.url("chosen"));
+    let about = format!("X-Repo-Commit: {commit}\r\nX-Linked-Etag: \"{hash}\"\r\nX-Linked-Size: {}", 6 * MIB);
+    let answer = format!("HTTP/1.1 302 X\r\n{about}\r\nLocation: {back}\r\nContent-Length: 0\r\n\r\n");
+    hub.store.intercept(move |_| Some(Trouble::Raw(answer.clone().into_bytes())));
+    let node = Node::start_in(hub.sandbox(), "");
+    let run = format!("HF_TOKEN={TOKEN} sidefs run --visibility private --files hf://o/m -- cksum m/model.bin");
+    node.sh(&run).exits(125);
+    let state = hub.state();
+    assert!(state.asked.contains(&"/chosen".into()) && !state.asked_with_a_token.contains(&"/chosen".into()));
+}
+
 #[test]
 fn allowed_prefixes_cover_the_endpoint_and_its_redirects() {
     let (hub, _) = model();
@@ -279,6 +371,7 @@ with safe_open(sys.argv[1] + "/model.safetensors", "pt") as weights, open("/proc
 "#;
 
 #[test]
+#[ignore = "it needs the real hub, and 1.3 GB from `scripts/install-transformers`"]
 fn transformers_loads_a_real_model_cold_in_several_processes_at_once() {
     if !Path::new(PYTHON).exists() {
         return skip("it needs transformers; `scripts/install-transformers` installs it");
