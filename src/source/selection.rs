@@ -66,7 +66,7 @@ fn with_targets<'a>(listing: &'a [Listed], selector: &Selector) -> HashSet<&'a s
         }
         let Some((mut needed, target)) = follow(&paths, link) else { continue };
         if targets.insert(target.clone()) {
-            let prefix = [&target[..], b"/"].concat();
+            let prefix = if target.is_empty() { Vec::new() } else { [&target[..], b"/"].concat() };
             let beneath = paths.range(prefix.clone()..).take_while(|(path, _)| path.starts_with(&prefix));
             let beneath: Vec<_> = beneath.map(|(_, item)| *item).collect();
             links.extend(beneath.iter().copied().filter(is_link).filter(|it| !selector.excludes(&it.path, false)));

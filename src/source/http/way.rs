@@ -13,6 +13,7 @@ use super::login::{self, Login, challenge};
 use super::{Ask, Http, Load, Route, sign_in, text};
 use crate::error::{Cause, During, Fault, Result};
 use crate::resource::Version;
+use crate::source::proxies::proxy_variables;
 
 /// As many as `curl` follows.
 pub const MAX_REDIRECTS: usize = 50;
@@ -70,8 +71,8 @@ impl Http {
         }
         let mut visited = Vec::new();
         let answer = self.follow(Way::to(&self.url), ask, with_netrc, &mut visited).await;
-        let is_challenge = answer.as_ref().is_ok_and(|response| response.status() == StatusCode::UNAUTHORIZED);
-        self.has_challenged.fetch_or(is_challenge, Relaxed);
+        let is_challenge = |it: &Response| it.status() == StatusCode::UNAUTHORIZED && self.is_own_origin(it.url());
+        self.has_challenged.fetch_or(answer.as_ref().is_ok_and(is_challenge), Relaxed);
         if with_netrc || !turns_away(&answer) || !visited.iter().any(|url| self.netrc_login(url).is_some()) {
             return answer;
         }
@@ -164,7 +165,8 @@ impl Http {
     /// So does the `default` entry, which a redirect could otherwise lead anywhere. Since it names no host, it also
     /// takes a server that has asked for a login, and a connection that nobody can listen to.
     fn netrc_login(&self, url: &Url) -> Option<Login> {
-        let is_private = url.scheme() == "https" || is_loopback(url);
+        let has_proxy = || proxy_variables("http").iter().any(|name| std::env::var_os(name).is_some());
+        let is_private = url.scheme() == "https" || is_loopback(url) && !has_proxy();
         let may_use_default = self.is_own_origin(url) && self.has_challenged.load(Relaxed) && is_private;
         (!self.settings.anonymous).then(|| Login::in_netrc(url, may_use_default)).flatten()
     }

@@ -165,7 +165,7 @@ impl Connection {
             if is_unasked_for && rejection.is_refusal() && request.method.is_safe() {
                 let stranger = self.without_credentials();
                 match Box::pin(stranger.send(request.clone())).await {
-                    Err(fault) if fault.cause == Cause::Refused => {}
+                    Err(fault) if !fault.may_be_retried() => {}
                     result => return result,
                 }
             }
