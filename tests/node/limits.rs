@@ -331,7 +331,8 @@ fn a_worker_does_not_keep_the_buffers_of_many_idle_connections() {
     node.create(&format!("--fetch eager --files {}", urls.join(",")));
     let workers = children(node.status()["pid"].as_i64().unwrap());
     let anonymous_kib = |worker| node.sh(&format!("awk '/RssAnon/ {{ print $2 }}' /proc/{worker}/status")).ok();
-    eventually("they are freed", || workers.iter().all(|it| anonymous_kib(it).parse::<u64>().unwrap() < 5 << 10));
+    // The buffers take about 30 MiB, and the worker itself about 5.
+    eventually("they are freed", || workers.iter().all(|it| anonymous_kib(it).parse::<u64>().unwrap() < 8 << 10));
 }
 
 #[test]
