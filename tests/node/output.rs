@@ -390,7 +390,7 @@ fn a_destination_that_cannot_be_written_is_refused_before_the_task_starts() {
         ("closed/a/b", "Permission denied"),
         ("/proc/o", "Cannot write to `/proc/o`"),
         ("ftp://127.0.0.1/o", "`ftp` is not supported"),
-        ("http://127.0.0.1:1/o", "cannot be written to an `http:`"),
+        ("http://127.0.0.1:1/o", "cannot be written to a web server"),
         ("file://host/o", "not a local path"),
         ("file:///tmp/a#b", "%23"),
     ];
