@@ -185,7 +185,7 @@ impl Containers {
         }
     }
 
-    /// Saves the losses that were noted while their disks hung, before the node ends.
+    /// Saves the losses that were noted while their disks hung, before this server ends.
     pub fn save_losses(&self) {
         for container in self.all().into_iter().filter(|container| !container.disk.is_stalled()) {
             container.state.try_lock_for(LOCK_TIMEOUT).iter_mut().for_each(|state| container.save_loss(state));

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Settings;
-use crate::error::Result;
+use crate::error::{Fault, Result};
 use crate::fs::Area;
 use crate::fs::session::KernelInit;
 use crate::wire;
@@ -63,6 +63,10 @@ pub struct Handover {
     /// and on `archives/`.
     #[serde(default)]
     pub keeps_requests: bool,
+    /// The containers that have lost output, which the last server may not have heard or stored. The new one notes them
+    /// before it answers anyone, so that no `rebind` can come between a loss and its directory.
+    #[serde(default)]
+    pub losses: Vec<(String, Fault)>,
 }
 
 /// A message from the server. The supervisor answers each with `()`.

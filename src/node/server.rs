@@ -109,7 +109,7 @@ pub fn serve() -> Result<()> {
 }
 
 fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<SupervisorLink>) -> Result<Arc<Service>> {
-    let Handover { spec, kernel_init, successor, refuse_resent, drops_pages, keeps_requests } = handover;
+    let Handover { spec, kernel_init, successor, refuse_resent, drops_pages, keeps_requests, losses } = handover;
     let mut settings: Settings = serde_json::from_value(spec.settings.clone()).map_err(Fault::other)?;
     settings.config.is_personal = !settings.is_shared();
     start_logging(&settings.config);
@@ -136,6 +136,9 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
     let invalidate =
         move |id: &str, keep_root| link.invalidate(&Notice::InvalidateContainer { id: id.into(), keep_root });
     let containers = Containers::load(cache.clone(), settings.directory.clone(), Box::new(invalidate), successor)?;
+    for (id, fault) in losses {
+        containers.get(&id).inspect(|container| container.note_loss(fault));
+    }
     cache.release_inherited_holds()?;
 
     let (link, flushed, saved) = (supervisor.clone(), cache.clone(), containers.clone());
@@ -145,9 +148,10 @@ fn start(handover: Handover, mut descriptors: Vec<OwnedFd>, supervisor: &Arc<Sup
         flushed.disks.iter().filter(|disk| !disk.is_stalled()).for_each(|disk| flushed.commit(disk, true));
         flushed.fetcher.workers.exit_with_them();
     };
-    let (link, restored) = (supervisor.clone(), cache.clone());
+    let (link, restored, saved) = (supervisor.clone(), cache.clone(), containers.clone());
     let link_version = link::version(keeps_requests, &settings);
     let reload = move |binary, client: &UnixStream| {
+        saved.save_losses();
         restored.disks.iter().for_each(|disk| restored.restore_records(disk));
         let Err(fault) = reload::hand_over(&link, &spec, link_version, binary, client);
         fault.during("Cannot reload")

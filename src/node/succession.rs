@@ -51,18 +51,15 @@ impl Supervisor {
             let on_start = || {
                 ready.take().into_iter().for_each(|ready| ready());
                 fallback = None;
-                if successor {
-                    let scratch = self.scratch.clone();
-                    let _ = std::thread::Builder::new().spawn(move || scratch.repeat_losses());
-                }
                 if let Some((client, refusal)) = client.take() {
                     let _ = wire::send(&client, &refusal.map_or(Ok(&program.spec.binary), Err), &[]);
                 }
             };
             let (spec, kernel_init, refuse_resent) =
                 (program.spec.clone(), self.files.kernel_init, policy.refuses_inherited_requests());
-            let keeps_requests = self.in_flight.is_some();
-            let handover = Handover { spec, kernel_init, successor, refuse_resent, drops_pages: true, keeps_requests };
+            let (keeps_requests, losses) = (self.in_flight.is_some(), self.scratch.losses());
+            let handover =
+                Handover { spec, kernel_init, successor, refuse_resent, drops_pages: true, keeps_requests, losses };
             let (life, status) = self.run_server(&program, &handover, on_start, &mut waiting)?;
             let fault = life.failure.unwrap_or_else(|| Fault::other(format!("the server ended with {status}")));
             if self.stop.is_requested() {

@@ -524,6 +524,26 @@ fn a_mapped_page_that_is_refused_fails_the_run() {
 }
 
 #[test]
+fn a_new_server_knows_of_an_unsaved_loss_at_once_and_it_goes_with_its_directory() {
+    let Some((node, _disk)) = node_on_disk("32M", "", "") else { return };
+    let keeping = python(&node, OVERSIZED_MAPPING).replace("--discard", "--keep --id c");
+    node.sh_as(ALICE, &keeping).exits(125).says(&["mapped file was lost"]);
+    // The record becomes what it would be if the server had never stored the loss.
+    let record = node.path("cache/v1/containers/c");
+    let lines = std::fs::read_to_string(&record).unwrap();
+    let unsaved: Vec<&str> = lines.lines().filter(|line| !line.contains("was lost")).collect();
+    std::fs::write(&record, unsaved.join("\n")).unwrap();
+    let kill = || node.sh(&format!("kill -KILL {}", node.server_pid())).ok();
+
+    kill();
+    node.sh_as(ALICE, "sidefs container rebind c --output $HOME/first").fails(&["is not whole", "was lost"]);
+    kill();
+    let new = node.path("mnt/containers/c/new");
+    node.sh_as(ALICE, &format!("touch {}; sidefs container remove c --output $HOME/second", new.display())).ok();
+    assert!(node.path("home-daemon/second/new").exists());
+}
+
+#[test]
 fn a_run_that_delivers_output_tells_of_a_loss_once() {
     let Some((node, _disk)) = node_on_disk("32M", "", "") else { return };
     let delivering = python(&node, OVERSIZED_MAPPING).replace("--discard", "--output $HOME/out");

@@ -165,12 +165,10 @@ impl Scratch {
         let _ = self.notifier.set(notifier);
     }
 
-    /// Tells a new server of every loss, since the last one may not have heard or stored it. This waits for its answers.
-    pub fn repeat_losses(&self) {
+    /// The containers whose working directories do not hold all that their tasks wrote, each with the cause.
+    pub fn losses(&self) -> Vec<(String, Fault)> {
         let workdirs: Vec<Arc<Workdir>> = self.workdirs.lock().values().cloned().collect();
-        for workdir in workdirs {
-            let _ = workdir.loss().map(|fault| self.server.note_loss(&workdir.name, fault));
-        }
+        workdirs.iter().filter_map(|it| Some((it.name.to_string_lossy().into_owned(), it.loss()?))).collect()
     }
 
     /// Makes the kernel forget what was in a container, and with `keep_root` false the container itself.
