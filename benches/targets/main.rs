@@ -16,6 +16,9 @@
 mod chart;
 mod cold;
 mod cold_node;
+#[allow(dead_code, reason = "shared with the tests")]
+#[path = "../../tests/sources/emulators.rs"]
+mod emulators;
 mod environment;
 #[allow(dead_code, reason = "shared with the tests")]
 #[path = "../../tests/sources/hadoop_cluster.rs"]
@@ -31,6 +34,9 @@ mod links;
 mod measure;
 mod neighbours;
 mod node;
+#[allow(dead_code, reason = "shared with the tests")]
+#[path = "../../tests/sources/oci_registry.rs"]
+mod oci_registry;
 mod relay;
 #[allow(dead_code, reason = "shared with the tests")]
 #[path = "../../tests/sources/s3_server.rs"]
@@ -38,6 +44,7 @@ mod s3_server;
 mod settings;
 mod sources;
 mod spark;
+mod stores;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod warm;
@@ -79,6 +86,10 @@ const SECTIONS: &[Section] = &[
     ("hdfs-env", "env.tgz", sources::hdfs_environment),
     ("s3", "big", sources::s3_file),
     ("s3-prefix", "trees/entries", sources::s3_prefix),
+    ("gcs", "big", stores::google),
+    ("azure", "big", stores::azure),
+    ("registry", "big", stores::registry),
+    ("hub-file", "big", stores::hub),
     ("hub", "trees/hub-model", hub::model),
     ("yarn", "env.tgz", yarn::first_line),
 ];

@@ -87,6 +87,10 @@ impl Emulator {
 
     /// A node that, like its clients, may read and write every bucket.
     pub fn node(&self, config: &str) -> Node {
+        Node::start_in(self.sandbox(), config)
+    }
+
+    pub fn sandbox(&self) -> Sandbox {
         let (mut sandbox, endpoint) = (Sandbox::new(), &self.endpoint);
         sandbox.environment.push(match self.vendor {
             Vendor::Google => ("STORAGE_EMULATOR_HOST".into(), endpoint.replace("http://", "")),
@@ -95,7 +99,7 @@ impl Emulator {
                 format!("AccountName={ACCOUNT};AccountKey={ACCOUNT_KEY};BlobEndpoint={endpoint};"),
             ),
         });
-        Node::start_in(sandbox, config)
+        sandbox
     }
 
     /// Here and below, `key` is not encoded.
