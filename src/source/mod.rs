@@ -134,11 +134,6 @@ pub trait Source: Send + Sync {
         self.read(version, range).await
     }
 
-    /// Whether a body with the whole file fails at its last byte if it is damaged. None of it may be used before that.
-    fn checks_whole_bodies(&self) -> bool {
-        false
-    }
-
     /// Proves that the source is still `version`, and so that everything read from it until now was.
     async fn confirm(&self, version: &Version) -> Result<()>;
 

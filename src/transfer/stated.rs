@@ -52,7 +52,7 @@ impl WrongFiles {
 impl PinnedSource {
     /// Whether parts of a file may be served before it has passed a digest that the source states.
     pub fn states_digests(&self) -> bool {
-        let is_repository = self.listing.is_some() && self.url.scheme() == HubAddress::SCHEME;
+        let is_repository = self.listing.is_some() && matches!(self.url.scheme(), HubAddress::SCHEME | "oci");
         !self.is_all_or_nothing() && (is_repository || self.version.stated_sha256().is_some())
     }
 }

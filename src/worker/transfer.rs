@@ -148,17 +148,14 @@ impl Transfer<'_> {
         if body.whole && !everything && !stream {
             return Ok(false);
         }
-        let mut last_needed = span.end;
-        if (body.whole || everything) && source.checks_whole_bodies() {
-            (writer.proof, last_needed) = (Proof::Awaited, part.version.size.unwrap_or(span.end));
-        } else if body.is_atomic {
+        if body.is_atomic {
             writer.proof = Proof::Seen;
         }
         if is_first && span.end - span.start > SHORT_BODY_BYTES {
             self.reporter.report(Event::Answered);
         }
         let (mut position, mut wanted) = (body.start, part.ranges.as_slice());
-        while position < last_needed {
+        while position < span.end {
             let chunk = match tokio::time::timeout(REPORT_DELAY, body.chunks.try_next()).await {
                 Ok(chunk) => chunk?,
                 Err(_) => {

@@ -113,10 +113,10 @@ impl Registry {
     }
 
     /// Changes a stored blob behind the registry's back.
-    pub fn damage(&self, digest: &str, change: impl FnOnce(String) -> String) {
+    pub fn damage(&self, digest: &str, change: impl FnOnce(Vec<u8>) -> Vec<u8>) {
         let hex = &digest["sha256:".len()..];
         let path = self.sandbox.path(&format!("data/docker/registry/v2/blobs/sha256/{}/{hex}/data", &hex[..2]));
-        std::fs::write(&path, change(std::fs::read_to_string(&path).unwrap())).unwrap();
+        std::fs::write(&path, change(std::fs::read(&path).unwrap())).unwrap();
     }
 }
 

@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use serde_json::json;
 
@@ -139,33 +138,70 @@ fn a_blob_or_manifest_that_is_not_its_digest_is_not_served() {
         assert_eq!(Node::start().sh(&cat(&format!("{name}:1"))).fails(&[cause]).stdout, "");
     }
     let pinned = manifest["digest"].as_str().unwrap();
-    registry.damage(pinned, |text| text.replace("\"f\"", "\"g\""));
+    registry.damage(pinned, |text| String::from_utf8(text).unwrap().replace("\"f\"", "\"g\"").into());
     node.sh(&cat(&format!("{name}@{pinned}"))).exits(125).says(&["in its manifest", "expected sha256"]);
 }
 
+/// Changes a byte near the start of a stored blob. Doing it again mends the blob.
+fn flip(registry: &Registry, blob: &[u8]) {
+    registry.damage(&digest(blob), |mut bytes| {
+        bytes[2000] ^= 1;
+        bytes
+    });
+}
+
 #[test]
-fn no_byte_of_a_large_blob_is_served_before_a_digest_that_can_be_checked() {
-    let right = random_bytes(6 << 20, 4);
-    let (blob, mut damaged) = (format!("v2/m/blobs/{}", digest(&right)), right.clone());
-    damaged[0] ^= 1;
-    for ignores_ranges in [true, false] {
-        let (node, server) = (Node::start(), Origin::with(Quirks { ignores_ranges, ..Quirks::default() }));
-        let layer = json!({"digest": digest(&right), "size": right.len()});
-        server.put("v2/m/manifests/1", json!({"layers": [layer]}).to_string());
-        server.put(&blob, &right);
-        let mut options = format!("--files {}#f", server.url("m:1").replace("http", "oci"));
-        assert!(fs::read(node.create(&options).join("f")).unwrap() == right);
-        if !ignores_ranges {
-            node.sh(&format!("sidefs manifest --checksum {options} > m.json")).ok();
-            options = format!("--manifest {}", node.path("m.json").display());
-        }
-        server.put(&blob, &damaged);
-        // This gives the first half the time to reach the reader, if anything lets it.
-        let pause = || Trouble::Halfway(Box::new(|| std::thread::sleep(Duration::from_millis(300))));
-        server.intercept(move |request| (ignores_ranges && request.target.contains("/blobs/")).then(pause));
-        let first_byte = format!("sidefs run {options} -- od -N1 f");
-        assert!(!Node::start().sh(&first_byte).fails(&["expected sha256"]).stdout.contains("0000001"));
+fn a_task_that_reads_a_part_of_a_damaged_blob_fails() {
+    let Some(registry) = Registry::start() else { return };
+    let (node, name, big) = (Node::start(), format!("oci://{}/m", registry.address), random_bytes(12 << 20, 4));
+    node.write("big", &big);
+    node.sh("tar cf a.tar big").ok();
+    let tar = fs::read(node.path("a.tar")).unwrap();
+    registry.push("m", "file", &[("big", &big)]);
+    registry.push("m", "layers", &[("big", &big), ("other", &random_bytes(3 << 20, 5))]);
+    registry.push("m", "tar", &[("a.tar", &tar)]);
+    let run = |option: &str, tag: &str, task: &str| node.sh(&format!("sidefs run {option} {name}:{tag} -- {task}"));
+    let cases =
+        [("--files", "file", "m", &big), ("--files", "layers", "m/big", &big), ("--archives", "tar", "m/big", &tar)];
+    for (option, tag, path, blob) in cases {
+        flip(&registry, blob);
+        let start = format!("sh -c 'cmp -n 4096 {path} $HOME/big; true'");
+        run(option, tag, &start).exits(125).says(&["expected sha256", &digest(blob)["sha256:".len()..]]);
+        run(&format!("--fetch eager {option}"), tag, "true").exits(125).says(&["expected sha256"]);
+        run("--files", "layers", "cksum m/other").ok();
+        flip(&registry, blob);
+        run(option, tag, &format!("cmp {path} $HOME/big")).ok();
     }
+}
+
+#[test]
+fn a_layer_of_a_wrong_size_costs_the_others_nothing() {
+    let Some(registry) = Registry::start() else { return };
+    let (node, [short, damaged]) = (Node::start(), [4, 5].map(|seed| random_bytes(6 << 20, seed)));
+    registry.push("m", "1", &[("short", &short), ("damaged", &damaged), ("sound", b"1")]);
+    registry.damage(&digest(&short), |bytes| bytes[..5 << 20].into());
+    flip(&registry, &damaged);
+    let options = format!("--fetch demand --files oci://{}/m:1", registry.address);
+    let [mut first, mut second, mut third] = [(); 3].map(|()| Task::start(&node, None, &options));
+    assert!(first.does("head -c 4096 m/damaged") && !second.does("head -c 1 m/short") && third.does("cat m/sound"));
+    assert!(!first.does("cat m/damaged"));
+    first.fails(&["expected sha256"]);
+    second.fails(&["bytes instead of"]);
+    third.succeeds_silently();
+}
+
+#[test]
+fn a_blob_is_checked_also_if_the_registry_ignores_ranges() {
+    let right = random_bytes(6 << 20, 4);
+    let (node, server) = (Node::start(), Origin::with(Quirks { ignores_ranges: true, ..Quirks::default() }));
+    let (blob, layer) =
+        (format!("v2/m/blobs/{}", digest(&right)), json!({"digest": digest(&right), "size": right.len()}));
+    server.put("v2/m/manifests/1", json!({"layers": [layer]}).to_string());
+    server.put(&blob, random_bytes(6 << 20, 5));
+    let options = format!("--files {}#f", server.url("m:1").replace("http", "oci"));
+    node.sh(&format!("sidefs run {options} -- od -N1 f")).fails(&["expected sha256"]);
+    server.put(&blob, &right);
+    assert!(fs::read(node.create(&options).join("f")).unwrap() == right);
 }
 
 #[test]

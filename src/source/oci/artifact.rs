@@ -145,8 +145,7 @@ fn tree_of(Manifest { config, layers, .. }: Manifest) -> Result<BTreeMap<String,
     }
     let mut tree = BTreeMap::new();
     for layer in layers {
-        let path = layer.path()?;
-        let version = Version { size: Some(layer.size), etag: Some(layer.digest), ..Version::default() };
+        let (path, version) = (layer.path()?, layer.version()?);
         for (path, version) in name::parents(&path).map(|parent| (parent, None)).chain([(&*path, Some(version))]) {
             if *tree.entry(path.to_owned()).or_insert_with(|| version.clone()) != version {
                 return Err(Fault::other(format!("two of its layers claim the name `{}`", printable(path))));
@@ -166,6 +165,11 @@ impl Descriptor {
 
     fn title(&self) -> Option<&str> {
         self.annotation("org.cncf.model.filepath").or(self.annotation("org.opencontainers.image.title"))
+    }
+
+    fn version(&self) -> Result<Version> {
+        let (size, etag, stamp) = (Some(self.size), Some(self.digest.clone()), Some("a blob".to_owned()));
+        Ok(Version { size, etag, stamp, ..Version::default() }.stating_sha256(sha256_in(&self.digest)?))
     }
 
     /// A layer that is an archive of what its title names gets a suffix, so that it is not taken for that itself.

@@ -1,7 +1,8 @@
 //! `oci:`, the artifacts in a container registry.
 //!
 //! A probe turns a tag into digests, and each file's version is the digest of its blob. Blobs are read by that alone,
-//! so a tag that moves later changes nothing for a running task.
+//! so a tag that moves later changes nothing for a running task. Each version also states that digest as its SHA-256,
+//! so that the cache checks the blob once all of it has arrived.
 //!
 //! The `oci-client` crate is not used, since it makes its own connections and follows redirects unseen. These requests
 //! must obey `allowed_prefixes`, and take their turns at a server that allows few connections.
@@ -16,9 +17,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use futures_util::StreamExt;
 use parking_lot::Mutex;
-use sha2::{Digest, Sha256};
 use url::Url;
 
 use self::artifact::Artifact;
@@ -27,8 +26,8 @@ use self::reference::{Reference, sha256_in};
 use self::registry::{Caller, Repository};
 use super::http::{self, Clients};
 use super::{Body, Children, MAX_REMEMBERED_URLS, Probe, Settings, Source, not_a_directory};
-use crate::error::{Cause, Result};
-use crate::resource::{Version, Visibility, check_digest};
+use crate::error::{Fault, Result};
+use crate::resource::{Version, Visibility};
 
 /// By registry and name, so that all files of an artifact share their tokens.
 #[derive(Default)]
@@ -68,30 +67,13 @@ impl Source for Oci {
 
     async fn read(&self, version: &Version, range: Option<Range<u64>>) -> Result<Body> {
         let digest = version.etag.as_deref().unwrap_or_default();
-        let (expected, size) = (sha256_in(digest)?.to_owned(), version.size.unwrap_or(0));
-        let response = self.repository.blob(digest, range.as_ref()).await?;
+        sha256_in(digest)?;
+        let (response, size) = (self.repository.blob(digest, range.as_ref()).await?, version.size.unwrap_or(0));
         if let Some(actual) = http::version_of(&response).size.filter(|actual| *actual != size) {
-            return Err(Cause::Damaged.fault(format!("the registry's blob has {actual} bytes instead of {size}")));
+            // This is not called damage, which would put the artifact's other layers in doubt too.
+            return Err(Fault::other(format!("the registry's blob has {actual} bytes instead of {size}")));
         }
-        let body = http::body(response, range.as_ref(), true)?;
-        if !body.whole && range.is_some() {
-            return Ok(body);
-        }
-        let (mut hasher, mut seen) = (Sha256::new(), 0);
-        let check = move |chunk: Result<bytes::Bytes>| {
-            let chunk = chunk?;
-            hasher.update(&chunk);
-            seen += chunk.len() as u64;
-            if seen >= size {
-                check_digest(&expected, &hex::encode(hasher.clone().finalize()))?;
-            }
-            Ok(chunk)
-        };
-        Ok(Body { is_atomic: false, chunks: body.chunks.map(check).boxed(), ..body })
-    }
-
-    fn checks_whole_bodies(&self) -> bool {
-        true
+        http::body(response, range.as_ref(), true)
     }
 
     /// A blob never changes.
