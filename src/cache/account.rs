@@ -153,7 +153,11 @@ impl FetchContext for Account {
     }
 
     fn report_wrong(&self, offset: u64) {
-        self.disk().seat.iter().for_each(|seat| seat.report_rot(&self.quota.id, Some(offset)));
+        let (disk, id) = (self.disk(), &self.quota.id);
+        if let Err(error) = fs_err::File::create(disk.resource_file(id, super::record::WRONG)) {
+            tracing::warn!(%error, "cannot note that a resource has a wrong file");
+        }
+        disk.seat.iter().for_each(|seat| seat.report_rot(id, Some(offset)));
     }
 
     fn recall_wrong(&self, offset: u64, fault: &Fault) {
@@ -162,7 +166,7 @@ impl FetchContext for Account {
         {
             cache.catalog.hide(resource.record.serial);
             let fault = fault.clone();
-            tokio::task::spawn_blocking(move || cache.replace_wrong_file(&resource, offset, fault));
+            tokio::task::spawn_blocking(move || cache.recall_wrong_file(&resource, offset, fault));
         }
     }
 

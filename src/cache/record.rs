@@ -19,8 +19,11 @@ use crate::stored::{self, Parsed};
 pub const CONTENT: [&str; 4] = ["raw", "index", "pack", "table"];
 /// Content and listings count towards the target size. Records and logs are bounded by the number of resources instead.
 const COUNTED: [&str; 5] = ["raw", "index", "pack", "table", "list"];
+/// Marks a resource of which a file has failed its stated digest.
+pub(super) const WRONG: &str = "wrong";
 /// The first release also wrote `failures`.
-const DESCRIPTIONS: [&str; 7] = ["json", "failures", "users", "list", "raw.served", "index.served", "table.strikes"];
+const DESCRIPTIONS: [&str; 8] =
+    ["json", "failures", "users", "list", "raw.served", "index.served", "table.strikes", WRONG];
 const MIN_RECORDS_PER_THREAD: usize = 1024;
 
 /// Never changes. The file's modification time is the resource's last release.

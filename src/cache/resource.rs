@@ -12,7 +12,7 @@ use super::account::Account;
 use super::loan::Loan;
 use super::looks::Looks;
 use super::progress::OpenReads;
-use super::record::IndexedArchive;
+use super::record::{IndexedArchive, WRONG};
 use super::references::KernelReferences;
 use super::warming::Warming;
 use super::{Cache, Disk, Record};
@@ -232,9 +232,15 @@ impl Resource {
         let was_misread = |resource: &Self| resource.content()?.into_archive()?.was_misread();
         match self.load_content().await {
             _ if self.account.disk().has_failed() => false,
+            Ok(content) if content.remote().source.states_digests() && self.has_wrong_file().await => false,
             Ok(Content::Archive(archive)) => archive.is_read_right() || self.read_disk(was_misread).await == Ok(false),
             loaded => loaded.is_ok(),
         }
+    }
+
+    async fn has_wrong_file(self: &Arc<Self>) -> bool {
+        let is_marked = |it: &Self| Ok(it.account.disk().resource_file(&it.record.id, WRONG).try_exists()?);
+        self.read_disk(is_marked).await != Ok(false)
     }
 
     pub fn fetched_bytes(&self) -> u64 {

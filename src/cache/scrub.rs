@@ -187,18 +187,18 @@ impl Cache {
             if worst == Condition::Rotten {
                 let fault =
                     Fault::other("its cached copy was found damaged on the disk, so wrong bytes may have been read");
-                self.replace_wrong(resource, None, fault.hint("Run the task again, and check the node's cache disk"));
+                self.replace_rotten(resource, fault.hint("Run the task again, and check the node's cache disk"));
             }
             self.prune(resource);
         }
     }
 
-    /// Fails those who opened `node`, or else all of the resource's holders, since nothing tells which bytes the kernel
-    /// gave them. Then makes it fit for new ones. It stays hidden from those until the kernel has dropped its pages.
-    pub(super) fn replace_wrong(self: &Arc<Self>, resource: &Arc<Resource>, node: Option<u32>, fault: Fault) {
+    /// Fails all of the resource's holders, since nothing tells which bytes the kernel gave them. Then makes it fit for
+    /// new ones. It stays hidden from those until the kernel has dropped its pages.
+    fn replace_rotten(self: &Arc<Self>, resource: &Arc<Resource>, fault: Fault) {
         let recall = move |cache: &Self, resource: &Resource| {
             if let Some(observer) = cache.observer.get() {
-                observer.recall_readers(resource, node, &fault);
+                observer.recall_readers(resource, None, &fault);
             }
         };
         resource.loan.note_rot();

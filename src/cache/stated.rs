@@ -1,6 +1,7 @@
 //! The readers of a file that is served before it has passed the SHA-256 that its source states.
 //!
 //! Such a file counts as an unchecked member, so a verdict waits for it, and a wrong one fails only those who opened it.
+//! Its resource is then left to its holders as it is, and the next container gets a new one.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use crate::error::{Cause, Fault, Result};
 use crate::resource::Kind;
 use crate::scheduler::Reader;
 use crate::store::Level;
+use crate::transfer::FetchContext;
 
 /// Where a directory's file lies in the cache file.
 pub(super) fn place_of(member: &Node) -> Option<Range<u64>> {
@@ -40,24 +42,21 @@ impl Resource {
         remote.wrong.check(&place)?;
         let is_due = match awaiting {
             Awaiting::Never => false,
-            // Another file that is wrong takes the cached parts of this one with it.
-            Awaiting::IfServed => {
-                remote.cached.with_written(|written| written.overlaps(&place)) || remote.wrong.fault().is_some()
-            }
+            Awaiting::IfServed => remote.cached.with_written(|written| written.overlaps(&place)),
             Awaiting::Always => true,
         };
         if is_due {
             remote.wait(place.clone(), Level::Written, Reader::Task).await?;
         }
         let has_passed = remote.cached.covers(&place, Level::Written);
-        // Another node may have found an earlier copy wrong.
+        // Another node may have found it wrong.
         if let Some(cache) = self.account.cache.upgrade() {
             cache.await_news().await?;
         }
         Ok(has_passed)
     }
 
-    /// The node whose readers have used the file at `offset`. Any holder of an archive may have, so that has none.
+    /// The node whose readers have used the file at `offset`. An archive has none, since its members are checked.
     fn node_at(&self, offset: u64) -> Option<u32> {
         if self.record.kind == Kind::File && !self.record.directory {
             return Some(Tree::ROOT);
@@ -70,14 +69,18 @@ impl Resource {
 
 impl Cache {
     /// Fails the readers of the wrong file at `offset`, and has the kernel forget it. This waits for the disk.
-    pub(super) fn replace_wrong_file(self: &Arc<Self>, resource: &Arc<Resource>, offset: u64, fault: Fault) {
-        self.replace_wrong(resource, resource.node_at(offset), fault);
+    pub(super) fn recall_wrong_file(&self, resource: &Arc<Resource>, offset: u64, fault: Fault) {
+        let Some((node, observer)) = resource.node_at(offset).zip(self.observer.get()) else { return };
+        observer.recall_readers(resource, Some(node), &fault);
+        // Dropping pages waits for the reads that are under way.
+        let account = resource.account.clone();
+        tokio::task::spawn_blocking(move || account.recall(node, &fault));
     }
 
     /// The same for a file that another node has found wrong.
-    pub(super) fn take_report_of_wrong_file(self: &Arc<Self>, resource: &Arc<Resource>, offset: u64) {
+    pub(super) fn take_report_of_wrong_file(&self, resource: &Arc<Resource>, offset: u64) {
         self.catalog.hide(resource.record.serial);
         let message = "the source sent a file that failed its own SHA-256, so wrong bytes may have been read";
-        self.replace_wrong_file(resource, offset, Cause::Damaged.fault(message));
+        self.recall_wrong_file(resource, offset, Cause::Damaged.fault(message));
     }
 }

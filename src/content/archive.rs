@@ -197,8 +197,15 @@ impl Archive {
             if self.resumes_at_a_look.swap(false, Ordering::Relaxed) {
                 self.resume_opened_files().await?;
             }
+            self.check_not_wrong()?;
         }
         Ok(tree)
+    }
+
+    /// Fails if the archive has failed the digest that its source states. A directory's files have their own.
+    fn check_not_wrong(&self) -> Result<()> {
+        let mut files = self.remotes().filter(|remote| remote.source.listing.is_none());
+        files.find_map(|remote| remote.wrong.fault()).map_or(Ok(()), Err)
     }
 
     /// The member table, if it is in memory.
@@ -250,6 +257,9 @@ impl Archive {
     /// Returns whether the member has now passed it.
     pub async fn check_member(&self, tree: &Arc<Tree>, span: u32, awaiting: Awaiting) -> Result<bool> {
         let member = InPlace::find(&self.spans, tree, span).await?;
+        if !member.has_passed() {
+            self.check_not_wrong()?;
+        }
         member.wait(awaiting).await?;
         member.check_if_arrived().await.map(|()| member.has_passed())
     }
@@ -363,27 +373,38 @@ impl Archive {
         self.with_replay(|replay| replay.note_miss(raw)).unwrap_or(false)
     }
 
-    /// Waits for all of the file at `offset` if [`Self::SERVED_WHOLE_BYTES`] applies to it.
-    async fn wait_for_small_file(&self, offset: u64) -> Result<()> {
+    /// Waits for the stated digest of the file at `offset` in the source's own bytes, unless verdicts wait for that.
+    /// They do only for a directory's files of more than [`Self::SERVED_WHOLE_BYTES`].
+    async fn wait_for_stated_digest(&self, offset: u64) -> Result<()> {
         let remote = self.remote();
-        if remote.source.states_digests()
-            && !remote.is_whole()
-            && let Some(file) = remote.listing().await?.and_then(|listing| listing.file_at(offset))
-            && file.end - file.start <= Self::SERVED_WHOLE_BYTES
-        {
-            remote.wait(file, Level::Written, Reader::Task).await?;
+        if remote.is_whole() {
+            return Ok(());
         }
-        Ok(())
+        let file = match remote.listing().await? {
+            Some(listing) => listing.file_at(offset).filter(|file| file.end - file.start <= Self::SERVED_WHOLE_BYTES),
+            None => Some(remote.source.everything()),
+        };
+        remote.wait(file.unwrap_or_default(), Level::Written, Reader::Task).await
+    }
+
+    async fn read_stated(&self, range: &Range<u64>) -> Result<Vec<u8>> {
+        loop {
+            let generation = self.remote().cached.generation();
+            self.wait_for_stated_digest(range.start).await?;
+            let bytes = self.remote().read(range.clone(), Reader::Task).await?;
+            // The read may have found the checked copy lost, and have begun another.
+            if self.remote().cached.generation() == generation {
+                return Ok(bytes);
+            }
+        }
     }
 
     async fn read_raw(&self, tree: &Tree, range: Range<u64>, purpose: Purpose) -> Result<Vec<u8>> {
         let read = async {
             match self.index() {
                 Some(index) => index.read_verified(tree, &range).await,
-                None => {
-                    self.wait_for_small_file(range.start).await?;
-                    self.remote().read(range.clone(), Reader::Task).await
-                }
+                None if self.remote().source.states_digests() => self.read_stated(&range).await,
+                None => self.remote().read(range.clone(), Reader::Task).await,
             }
         };
         if purpose == Purpose::Prefetch {

@@ -135,6 +135,10 @@ impl<'a> Unpacking<'a> {
             self.input.fault().filter(|fault| fault.cause == Cause::Damaged).map_or_else(unchanged, Err)?;
         }
         let Outcome::Filled(stored) = outcome? else { return Err(Call::unexpected()) };
+        if self.is_streaming && self.input.source.states_digests() {
+            // The worker may have stopped short of a tar's end, and only the whole shows that it has read right bytes.
+            self.consumed.insert(self.input.source.everything());
+        }
         let proofs = self.consumed.iter().map(|range| self.input.wait(range.clone(), Level::Proven, Reader::Task));
         let (proven, tree) = tokio::join!(try_join_all(proofs), self.table.on_disk(move |_| Ok(Tree::open(table)?)));
         proven?;

@@ -61,7 +61,9 @@ impl Observer for KernelCaches {
         };
         containers.recall_member(resource, inode, fault);
         match self.drops_pages {
-            true => self.supervisor.invalidate(&Notice::DropPages { area: Area::Archives, inode, range: 0..0 }),
+            true => {
+                self.supervisor.invalidate(&Notice::DropPages { area: Area::of(&resource.record), inode, range: 0..0 })
+            }
             false => self.prune(resource),
         }
         // Others may have found the member while its pages were still there.

@@ -51,7 +51,7 @@ pub trait FetchContext: Send + Sync {
     fn measure(&self, _measurement: Measurement) {}
     /// Bytes of the member `node` were served, and have now failed their checksum. This may block.
     fn recall(&self, node: u32, fault: &Fault);
-    /// Tells the nodes that share the cache that the file at `offset` has failed its stated digest. This may block.
+    /// Tells later servers and other nodes that the file at `offset` has failed its stated digest. This may block.
     fn report_wrong(&self, _offset: u64) {}
     /// Fails those who may have been served bytes of that file. This does not block.
     fn recall_wrong(&self, _offset: u64, _fault: &Fault) {}

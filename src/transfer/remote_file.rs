@@ -188,9 +188,6 @@ impl RemoteFile {
         if state.is_suspended && state.fault.is_none() {
             self.set_suspended(&mut state, false);
         }
-        if self.wrong.forget() {
-            self.report_missing(self.source.everything());
-        }
         self.scorecard.clear();
     }
 
@@ -488,19 +485,17 @@ impl RemoteFile {
         let _ = self.cached.on_disk(forget).await;
     }
 
-    /// Fails the readers of the file at `place`, which has failed its stated digest. The journal cannot forget a part,
-    /// so the cache file is emptied, and a directory's other files are fetched again.
-    pub(super) async fn discard_wrong(self: &Arc<Self>, place: Range<u64>, fault: Fault) {
+    /// Fails the readers of the file at `place`, which has failed its stated digest. Nothing is dropped, so the digests
+    /// of a directory's other files still cover the very bytes that were served of them.
+    pub(super) async fn reject_wrong(self: &Arc<Self>, place: Range<u64>, fault: Fault) {
         self.context.measure(Measurement::Failed(fault.cause));
         self.wrong.add(place.clone(), fault.clone());
         let (context, offset) = (self.context.clone(), place.start);
-        let discard = move |cached: &SparseFile| {
-            // In this order, or another node could fetch a right copy and pass a task that has read the wrong one.
+        let report = move |_: &SparseFile| {
             context.report_wrong(offset);
-            cached.clear();
             Ok(())
         };
-        let _ = self.cached.on_disk(discard).await;
+        let _ = self.cached.on_disk(report).await;
         self.context.recall_wrong(offset, &fault);
         self.advance(|state| {
             for waiter in state.waiters.extract_if(.., |waiter| self.wrong.check(&waiter.range).is_err()) {

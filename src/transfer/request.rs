@@ -158,7 +158,7 @@ impl<'a> Transfer<'a> {
         // These come before the outcome, since one file's failure must not cost another its last piece.
         for (file, piece, level) in held_back {
             if let Some(fault) = file.check(self.file, &slot, generation).await? {
-                self.file.discard_wrong(file.place.clone(), fault).await;
+                self.file.reject_wrong(file.place.clone(), fault).await;
                 return Ok(Some(Ending::Ended));
             }
             self.enter(generation, piece, level, None).await?;

@@ -17,7 +17,7 @@ use crate::resource::{HubAddress, check_digest, redacted};
 use crate::store::{Generation, SparseFile, replaced};
 use crate::worker::{Call, Job, Outcome, Part, Slot};
 
-/// The places of the files that have failed their digests. They are not fetched again until the last holder has gone.
+/// The places of the files that have failed their digests. They are neither fetched nor served again.
 #[derive(Default)]
 pub struct WrongFiles(Mutex<Vec<(Range<u64>, Fault)>>);
 
@@ -35,11 +35,6 @@ impl WrongFiles {
 
     pub(super) fn add(&self, place: Range<u64>, fault: Fault) {
         self.0.lock().push((place, fault));
-    }
-
-    /// Returns whether there were any.
-    pub(super) fn forget(&self) -> bool {
-        !std::mem::take(&mut *self.0.lock()).is_empty()
     }
 
     /// What is left of `ranges` without them.

@@ -286,6 +286,90 @@ fn another_node_on_the_cache_fails_its_reader_of_a_wrong_file_and_blames_the_sou
     reader.says(&["failed its own SHA-256"]);
 }
 
+fn flipped(content: &[u8], offset: usize) -> Vec<u8> {
+    let mut wrong = content.to_vec();
+    wrong[offset] ^= 1;
+    wrong
+}
+
+#[test]
+fn a_file_that_was_read_in_part_is_checked_as_it_was_read_although_another_is_wrong() {
+    let (hub, node) = model_with_a_wrong_file();
+    let (hash, workdir) = (sha256(&weights(1)), node.create("--fetch demand --files hf://o/m"));
+    // Only this first answer is wrong, so a second copy would pass.
+    hub.store.put(&hash, flipped(&weights(1), 0));
+    read_a_byte(&workdir.join("m/model.bin"), 0).unwrap();
+    hub.store.put(&hash, weights(1));
+    let mut reader = Task::start(&node, None, "--fetch demand --files hf://o/m");
+    assert!(reader.does("head -c 1 m/model.bin"));
+    node.sh("sidefs run --fetch demand --files hf://o/m -- cksum m/model.safetensors").fails(&["expected sha256"]);
+    assert!(!reader.does("cat m/model.bin"));
+    reader.fails(&["expected sha256", &hash]);
+
+    // The first container still holds the wrong copy, and not even a new server gives that to another.
+    hub.store.put(&sha256(&weights(2)), weights(2));
+    node.sh("sidefs reload; sidefs run --files hf://o/m -- cksum m/model.bin m/model.safetensors").ok();
+}
+
+/// A hub with the archive `a` that `pack` makes of `first` and `second`. It arrives with the byte at `offset` wrong.
+fn wrong_archive(pack: &str, offset: usize) -> (Hub, Node, Vec<u8>) {
+    let link = Link { first_byte: Duration::ZERO, per_connection: 4e6, total: 8e6 };
+    let hub = Hub::with(Quirks { link: Some(link), ..Quirks::default() });
+    let node = Node::start_in(hub.sandbox(), "");
+    node.write("first", "one");
+    node.write("second", weights(1));
+    node.sh(pack).ok();
+    let archive = fs::read(node.path("a")).unwrap();
+    hub.commit("main", &[("a", &archive)]);
+    hub.store.put(&sha256(&archive), flipped(&archive, offset));
+    (hub, node, archive)
+}
+
+#[test]
+fn no_task_gets_a_byte_of_a_wrong_tar() {
+    // The wrong byte is in `first`, or in the time in gzip's header, which its CRC leaves out. Stray
+    // bytes follow the end marker, so unpacking needs only the start.
+    for (pack, offset) in [("tar cf a first; cat second >> a", 512), ("tar czf a first; cat second >> a", 4)] {
+        let (hub, node, archive) = wrong_archive(pack, offset);
+        let run = |options: &str| node.sh(&format!("sidefs run {options} --archives hf://o/m/a -- cat a/first"));
+        let idle = Task::start(&node, None, "--archives hf://o/m/a");
+        for options in ["--fetch demand", "", "--stop-on-error"] {
+            assert_eq!(run(options).fails(&["expected sha256"]).stdout, "");
+        }
+        hub.store.put(&sha256(&archive), &archive);
+        assert_eq!(run("").ok(), "one");
+        idle.succeeds_silently();
+    }
+}
+
+#[test]
+fn a_tar_whose_cache_file_was_lost_is_checked_again() {
+    let (hub, node, archive) = wrong_archive("tar cf a first second", 512);
+    hub.store.put(&sha256(&archive), &archive);
+    let mut task = Task::start(&node, None, "--archives hf://o/m/a");
+    assert!(task.does("ls a/"));
+    hub.store.put(&sha256(&archive), flipped(&archive, 512));
+    node.sh("rm cache/v1/resources/*.raw").ok();
+    assert!(!task.does("cat a/first"));
+    task.fails(&["expected sha256"]);
+}
+
+#[test]
+fn a_wrong_zip_fails_no_task_for_a_member_that_has_passed_its_crc() {
+    if !needs(&["zip"]) {
+        return;
+    }
+    let (_hub, node, _) = wrong_archive("zip -q a.zip first second; mv a.zip a", 3 * MIB);
+    let mut early = Task::start(&node, None, "--fetch demand --archives hf://o/m/a");
+    assert!(early.does("cat a/first"));
+    let mut late = Task::start(&node, None, "--archives hf://o/m/a");
+    late.does("cat a/first");
+    eventually("the fill finds out", || node.resources()[0]["state"] == "failed");
+    eventually("it is no longer served", || !late.does("cat a/first"));
+    late.fails(&["expected sha256"]);
+    early.succeeds_silently();
+}
+
 #[test]
 fn a_manifest_does_not_pin_bytes_that_fail_the_stated_sha256() {
     let (_hub, node) = model_with_a_wrong_file();
