@@ -14,6 +14,7 @@ mod create;
 mod ending;
 pub mod environment;
 mod failures;
+mod gates;
 mod history;
 mod instance;
 mod job;
@@ -50,6 +51,7 @@ pub use record::{Entry, LinkInto, check_formats};
 pub use view::{ContainerView, EntryView, Problem, Summary};
 
 use self::apps::Apps;
+use self::gates::Gates;
 use self::instance::ContainerState;
 use self::share::Shares;
 use self::verdict::Outstanding;
@@ -70,6 +72,7 @@ pub struct Containers {
     apps: Mutex<Apps>,
     shares: Shares,
     pub outstanding: Outstanding,
+    pub gates: Gates,
     closed: AtomicBool,
     itself: Weak<Self>,
 }

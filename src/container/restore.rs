@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use super::failures::Failures;
+use super::gates::Gates;
 use super::record::{self, Record};
 use super::share::Shares;
 use super::verdict::Outstanding;
@@ -39,6 +40,7 @@ impl Containers {
             apps: Mutex::default(),
             shares: Shares::default(),
             outstanding: Outstanding::default(),
+            gates: Gates::default(),
             closed: AtomicBool::new(false),
             itself: itself.clone(),
         });
@@ -79,6 +81,10 @@ impl Containers {
             container.state.lock().claim = Some(claim);
             self.apps.lock().join(app.clone(), &container.id);
             self.outstanding.replace(&container, &Failures::default(), &failures);
+            if !container.roots.lock().guarded.is_empty() {
+                let awaited = container.unchecked().into_iter().filter(|(_, mode)| *mode != FetchMode::Demand);
+                awaited.for_each(|(inode, _)| self.gates.close(inode, &container));
+            }
         }
         if app_finished {
             self.apps.lock().finish(app);

@@ -101,13 +101,18 @@ impl Containers {
     /// Notes that `reader` opens a member whose bytes are served before their checksum can be checked.
     ///
     /// Returns whether the reader must wait for that check. A guarded task does, since nothing can fail it once it has
-    /// reported success, unless it fetches only on demand.
-    pub fn note_unchecked(&self, reader: Reader, resource: &str, inode: u64) -> bool {
+    /// reported success, unless it fetches only on demand. If it `may_only_look`, the reads of the member wait instead.
+    pub fn note_unchecked(&self, reader: Reader, resource: &str, inode: u64, may_only_look: bool) -> bool {
         let mut must_wait = false;
         for Attribution { container, tasks, .. } in self.owners(reader, resource) {
             let Ok(mut state) = container.lock_live() else { continue };
             let mode = state.record.fetch_mode_of(resource);
-            must_wait |= !tasks.is_empty() && mode != FetchMode::Demand;
+            if !tasks.is_empty() && mode != FetchMode::Demand {
+                must_wait = true;
+                if may_only_look {
+                    self.gates.close(inode, &container);
+                }
+            }
             let noted = state.record.unchecked.get(&inode).copied();
             if noted.is_none_or(|noted| noted == FetchMode::Demand && mode != noted) {
                 state.record.unchecked.insert(inode, mode);

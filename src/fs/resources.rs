@@ -101,7 +101,12 @@ impl Resources {
         if self.outcomes.declines(&call) {
             return reply.error(Errno::EIO);
         }
-        let work = async move { view.read(inode, range).await };
+        let outcomes = self.outcomes.clone();
+        let work = async move {
+            let bytes = view.read(inode, range).await?;
+            unchecked::pass_gate(&view.cache, &outcomes, inode).await?;
+            Ok(bytes)
+        };
         self.serve(request, call, work, |result| match result {
             Ok(bytes) => reply.data(&bytes),
             Err(errno) => reply.error(errno),
@@ -180,7 +185,7 @@ impl Filesystem for Resources {
         let work = async move {
             let found = view.attr(inode).await?;
             if found.unchecked {
-                unchecked::note_use(&view.cache, &outcomes, reader, inode).await?;
+                unchecked::note_stat(&view.cache, &outcomes, reader, inode).await?;
             }
             Ok(found)
         };
@@ -205,7 +210,7 @@ impl Filesystem for Resources {
             let resource = view.resource(Inode::of(inode).serial().ok_or(Errno::EISDIR)?)?;
             let whole = opens.prepare(inode, &resource, reader, &outcomes).await?;
             if whole.is_none() && resource.is_unchecked_file() {
-                unchecked::note_use(&view.cache, &outcomes, reader, inode).await?;
+                unchecked::note_open(&view.cache, &outcomes, reader, inode, false).await?;
             }
             Ok((whole, resource, opens, outcomes))
         };

@@ -3,6 +3,9 @@
 //! The kernel's cache hides a task's reads, and `archives/` sees no opens. So such a member's attributes are never
 //! cached, and a container counts as its reader if one of its processes asks for them in order to open it. The kernel
 //! holds no lock during that request, as it does during a lookup, so one reader's wait holds up no other.
+//!
+//! A node that may not trace the process cannot tell an open from a `stat`, which must fetch nothing. There the wait
+//! comes at the first read.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,21 +41,46 @@ const OLDER_LOOKS: &[libc::c_long] = &[libc::SYS_stat, libc::SYS_lstat, libc::SY
 #[cfg(not(target_arch = "x86_64"))]
 const OLDER_LOOKS: &[libc::c_long] = &[];
 
-/// Whether `reader`, which waits for attributes, may be opening the file. In doubt, it is.
-async fn may_be_opening(reader: Reader) -> bool {
+/// Books a request for the attributes of the unchecked member `inode`, unless it is known not to be for an open.
+pub(super) async fn note_stat(cache: &Cache, outcomes: &Outcomes, reader: Reader, inode: INodeNo) -> Result<()> {
     let call = tokio::task::spawn_blocking(move || procfs::system_call(reader.thread, PROC_TIMEOUT));
-    let Ok(Ok(Some(call))) = tokio::time::timeout(PROC_TIMEOUT, call).await else { return true };
-    !LOOKS.contains(&call) && !OLDER_LOOKS.contains(&call)
+    match tokio::time::timeout(PROC_TIMEOUT, call).await {
+        Ok(Ok(Some(call))) if LOOKS.contains(&call) || OLDER_LOOKS.contains(&call) => Ok(()),
+        call => note_open(cache, outcomes, reader, inode, !matches!(call, Ok(Ok(Some(_))))).await,
+    }
 }
 
 /// Books an open of the unchecked member `inode`, and makes the check at once for a reader that cannot be failed later.
-pub(super) async fn note_use(cache: &Cache, outcomes: &Outcomes, reader: Reader, inode: INodeNo) -> Result<()> {
-    let note = move |containers: &Containers, id: &str| containers.note_unchecked(reader, id, inode.0);
-    if may_be_opening(reader).await
-        && outcomes.book(reader, inode.0, note).await
-        && let Some((resource, node)) = member(cache, inode)
+pub(super) async fn note_open(
+    cache: &Cache,
+    outcomes: &Outcomes,
+    reader: Reader,
+    inode: INodeNo,
+    may_only_look: bool,
+) -> Result<()> {
+    let note = move |containers: &Containers, id: &str| containers.note_unchecked(reader, id, inode.0, may_only_look);
+    if outcomes.book(reader, inode.0, note).await {
+        // The gate that has just been closed does not keep back what the kernel has already.
+        check(cache, outcomes, inode, if may_only_look { Awaiting::IfServed } else { Awaiting::Always }).await?;
+    }
+    Ok(())
+}
+
+/// Keeps back bytes of `inode` while a guarded task could get them unchecked.
+///
+/// Call it once they have been read. Then a gate that closes later finds that some have been served.
+pub(super) async fn pass_gate(cache: &Cache, outcomes: &Outcomes, inode: INodeNo) -> Result<()> {
+    if outcomes.containers.gates.is_closed(inode.0) {
+        check(cache, outcomes, inode, Awaiting::Always).await?;
+    }
+    Ok(())
+}
+
+async fn check(cache: &Cache, outcomes: &Outcomes, inode: INodeNo, awaiting: Awaiting) -> Result<()> {
+    if let Some((resource, node)) = member(cache, inode)
+        && resource.check_member(node, awaiting).await?
     {
-        resource.check_member(node, Awaiting::Always).await?;
+        outcomes.containers.gates.open(inode.0);
     }
     Ok(())
 }

@@ -371,6 +371,33 @@ fn a_wrong_zip_fails_no_task_for_a_member_that_has_passed_its_crc() {
 }
 
 #[test]
+fn a_guarded_task_that_cannot_be_traced_fetches_nothing_by_stat_and_gets_no_unchecked_byte() {
+    if !needs_root() {
+        return;
+    }
+    private_mounts_with_fuse();
+    let (hub, mut sandbox) = (Hub::start(), Sandbox::owned_by(User::ALICE));
+    let files = [("a", 1), ("b", 2), ("c", 3), ("sound", 4)].map(|(name, seed)| (name, weights(seed)));
+    hub.commit("main", &files.each_ref().map(|(name, content)| (*name, &**content)));
+    files[..3].iter().for_each(|(_, content)| drop(hub.store.put(&sha256(content), flipped(content, 0))));
+    sandbox.environment.push(("HF_ENDPOINT".into(), hub.origin.url("")));
+    // Nobody but root may trace a program that its user cannot read, which is how Yama treats all.
+    shell("install -m 711 /usr/bin/stat /usr/bin/head .").current_dir(sandbox.path("bin")).ok();
+    let node = Node::start_in(sandbox, "");
+    let guarded = |task: &str| node.sh(&format!("sidefs run --stop-on-error --files hf://o/m -- sh -c '{task}'"));
+    assert_eq!(guarded("stat -c %s m/sound").ok(), (6 * MIB).to_string());
+    assert_eq!(hub.store.requests(), 0);
+    guarded("head -c 1 m/sound > /dev/null").ok();
+
+    // The wrong byte comes from the source, from a read before the open, or from one after it and a reload.
+    let neighbour = |name| format!("sidefs run --fetch demand --files hf://o/m -- head -c 1 m/{name} > /dev/null");
+    let after_open = format!("stat m/c > /dev/null; sidefs reload > /dev/null; {} && echo served", neighbour("c"));
+    for task in ["head -c 1 m/a".to_owned(), format!("{}; head -c 1 m/b", neighbour("b")), after_open] {
+        assert_eq!(guarded(&task).fails(&["expected sha256"]).stdout, "", "{task}");
+    }
+}
+
+#[test]
 fn a_manifest_does_not_pin_bytes_that_fail_the_stated_sha256() {
     let (_hub, node) = model_with_a_wrong_file();
     for uri in ["hf://o/m", "hf://o/m/model.safetensors"] {
