@@ -12,10 +12,12 @@ use crate::text;
 
 /// As many as the kernel follows in one path.
 const MAX_LINKS: usize = 40;
+/// Tells the pin of a selection from that of its whole directory.
+const ETAG_PREFIX: &str = "selection-";
 
 impl Probe {
     /// Leaves only what `filter` selects, if this is a directory. A `pin` that fits the whole also fits the part.
-    /// Fails if its size is that of neither.
+    /// Fails unless `pin` fits the one that it was made of.
     pub fn select(mut self, filter: &Filter, pin: &Pin) -> Result<Self> {
         let Some(listing) = self.listing.as_mut().filter(|_| !filter.is_empty()) else { return Ok(self) };
         let selected = with_targets(listing, &filter.selector()?);
@@ -32,15 +34,23 @@ impl Probe {
         for directory in listing.iter_mut().filter(|item| item.kind == ListedKind::Directory) {
             directory.version = Version::default();
         }
-        let size = Some(listing.iter().filter_map(Listed::file_size).fold(0, u64::saturating_add));
-        let stamp = Some(format!("selection {}", text::fingerprint(listing)?));
-        let pin = Pin { size: pin.size.filter(|pinned| Some(*pinned) != size), ..pin.clone() };
-        self.version.check_pin(&Pin { size: pin.size, ..Pin::default() })?;
-        self.version = if pin.names_a_version() && self.version.check_pin(&pin).is_ok() {
-            Version { size, stamp, ..self.version }
+        let bytes = listing.iter().filter_map(Listed::file_size).fold(0, u64::saturating_add);
+        let (size, stamp) = (Some(bytes), Some(format!("selection {}", text::fingerprint(listing)?)));
+        let mut version =
+            Version { size, etag: Some(ETAG_PREFIX.to_owned() + &listing_etag(listing)?), ..Version::default() };
+        if pin.etag.as_ref().is_some_and(|etag| etag.starts_with(ETAG_PREFIX)) {
+            version.check_pin(pin)?;
         } else {
-            Version { size, stamp, etag: Some(listing_etag(listing)?), ..Version::default() }
-        };
+            // Such a pin's size may still be that of the selection.
+            let pin = Pin { size: pin.size.filter(|pinned| *pinned != bytes), ..pin.clone() };
+            let with_selected =
+                |it: Fault| Fault { message: format!("{}, of which {bytes} bytes are selected", it.message), ..it };
+            self.version.check_pin(&pin).map_err(with_selected)?;
+            if pin.names_a_version() {
+                version = Version { size, ..self.version };
+            }
+        }
+        self.version = Version { stamp, ..version };
         Ok(self)
     }
 }

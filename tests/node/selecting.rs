@@ -198,3 +198,17 @@ fn a_size_pins_the_whole_directory_or_the_selected_part() {
     assert_eq!([300, 100].map(|size| run(size).ok()), ["001", "001"]);
     run(200).fails(&["changed"]);
 }
+
+#[test]
+fn a_change_is_told_in_the_sizes_of_what_was_pinned() {
+    let node = Node::start();
+    parts(&node, 3, 100);
+    node.sh("sidefs manifest --files d --include 001 > part.json; sidefs manifest --files d > whole.json").ok();
+    let run = |manifest: &str| node.sh(&format!("sidefs run --manifest {manifest} --include 001 -- true"));
+    node.write("d/001", [0; 100]);
+    let found = |message: String| message.split_once("found").unwrap().1.to_owned();
+    assert!(found(run("whole.json").fails(&["size 300"]).stderr).contains("size 300"));
+    node.write("d/001", [0; 150]);
+    run("part.json").fails(&["expected [size 100,", "found [size 150,"]);
+    run("whole.json").fails(&["size 300", "size 350", "of which 150 bytes are selected"]);
+}
