@@ -1,4 +1,5 @@
 //! `hf:`, against a mock for what the real hub cannot be made to do, and against the real one with transformers.
+//! Each test of tokens has loopback as its whole network.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -117,6 +118,9 @@ fn paths_wildcards_filters_archives_and_datasets_work() {
 
 #[test]
 fn the_token_is_found_as_huggingface_hub_finds_it_and_goes_only_to_the_hub() {
+    if !private_network() {
+        return;
+    }
     let (hub, node) = model();
     hub.state().access = Access::Private;
     let run = |variables: &str| {
@@ -150,6 +154,9 @@ fn the_token_is_found_as_huggingface_hub_finds_it_and_goes_only_to_the_hub() {
 
 #[test]
 fn only_what_a_stranger_could_read_is_public() {
+    if !private_network() {
+        return;
+    }
     for (access, reason) in [
         (Access::Open, None),
         (Access::Gated, Some("gated")),
@@ -170,9 +177,7 @@ fn only_what_a_stranger_could_read_is_public() {
                 node.sh(&run(&format!("--visibility public --files {uri}"))).fails(&["cannot be public", reason]);
                 node.sh(&format!("HF_TOKEN= {}", run(&format!("--files {uri}")))).fails(&["without a token"]);
             }
-            if needs_root() {
-                node.sh_as(User::ALICE, &run(&format!("--files {uri}"))).ok();
-            }
+            node.sh_as(User::ALICE, &run(&format!("--files {uri}"))).ok();
         }
         let expected = if reason.is_some() { "private" } else { "public" };
         assert!(node.resources().iter().all(|resource| resource["visibility"] == expected), "{reason:?}");
@@ -181,6 +186,9 @@ fn only_what_a_stranger_could_read_is_public() {
 
 #[test]
 fn a_gated_repository_is_refused_before_the_task_starts() {
+    if !private_network() {
+        return;
+    }
     let (hub, node) = model();
     hub.state().access = Access::Gated;
     node.sh("sidefs container create --files hf://o/m").fails(&["gated", "without a token", "Accept its terms"]);
@@ -423,6 +431,9 @@ fn a_file_keeps_its_last_piece_when_its_neighbour_in_the_request_fails() {
 
 #[test]
 fn a_way_that_has_left_the_hub_does_not_get_the_token_back() {
+    if !private_network() {
+        return;
+    }
     let (hub, _) = model();
     hub.commit("main", &[("model.bin", &weights(1))]);
     // The hub leaves it to the store to describe the file, and the store names a place on the hub for it.
@@ -456,14 +467,15 @@ fn allowed_prefixes_cover_the_endpoint_and_its_redirects() {
 
 #[test]
 fn a_users_own_endpoint_chooses_nobody_elses_bytes() {
+    if !private_network() {
+        return;
+    }
     let ((_hub, node), other) = (model(), Hub::start());
     other.commit("main", &[("config.json", b"own")]);
     let run = "sidefs run --files hf://o/m -- cat m/config.json";
     assert_eq!(node.sh(&format!("HF_ENDPOINT={} {run}", other.origin.url(""))).ok(), "own");
     assert_eq!(node.sh(run).ok(), "one");
-    if needs_root() {
-        assert_eq!(node.resources().iter().filter(|resource| resource["visibility"] == "public").count(), 1);
-    }
+    assert_eq!(node.resources().iter().filter(|resource| resource["visibility"] == "public").count(), 1);
     let with_secret = other.origin.url("").replace("//", "//me:secret@");
     let refusal = node.sh(&format!("HF_ENDPOINT={with_secret} {run}")).fails(&["without user info"]);
     assert!(!refusal.stderr.contains("secret"));

@@ -1,4 +1,4 @@
-//! Artifacts in a container registry.
+//! Artifacts in a container registry. Each test of logins or tokens has loopback as its whole network.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -206,6 +206,9 @@ fn a_blob_is_checked_also_if_the_registry_ignores_ranges() {
 
 #[test]
 fn yarn_and_public_prefixes_find_a_login_by_its_variable() {
+    if !private_network() {
+        return;
+    }
     let Some(mut registry) = Registry::start() else { return };
     ["shared", "closed"].iter().for_each(|name| drop(registry.push(name, "1", &[("f", name.as_bytes())])));
     let (mut sandbox, address) = (Sandbox::new(), registry.serve_with_password(""));
@@ -224,6 +227,9 @@ fn yarn_and_public_prefixes_find_a_login_by_its_variable() {
 
 #[test]
 fn the_login_comes_from_dockers_files_and_helpers() {
+    if !private_network() {
+        return;
+    }
     let Some(mut registry) = Registry::start() else { return };
     registry.push("m", "1", &[("f", b"private")]);
     let (node, address) = (Node::start(), registry.serve_with_password(""));
@@ -234,9 +240,7 @@ fn the_login_comes_from_dockers_files_and_helpers() {
     node.write(".docker/config.json", config(&address, json!({"auth": LOGIN})));
     assert_eq!(node.sh(&run).ok(), "private");
     node.sh(&run.replace("run", "run --visibility public")).exits(125).says(&["cannot be public"]);
-    if needs_root() {
-        node.sh_as(User::ALICE, &run).exits(125).says(&["no login"]);
-    }
+    node.sh_as(User::ALICE, &run).exits(125).says(&["no login"]);
 
     node.sh("mv .docker/config.json podman.json").ok();
     assert_eq!(node.sh(&format!("REGISTRY_AUTH_FILE=podman.json {run}")).ok(), "private");
@@ -255,6 +259,9 @@ fn the_login_comes_from_dockers_files_and_helpers() {
 
 #[test]
 fn only_what_an_anonymous_token_opens_is_public() {
+    if !private_network() {
+        return;
+    }
     let Some(mut registry) = Registry::start() else { return };
     ["open", "closed"].iter().for_each(|name| drop(registry.push(name, "1", &[("f", name.as_bytes())])));
     let (anyones, mine) = (registry.token(&["open"]), registry.token(&["open", "closed"]));
@@ -289,6 +296,9 @@ fn only_what_an_anonymous_token_opens_is_public() {
 
 #[test]
 fn a_token_that_has_expired_is_renewed_under_a_running_task() {
+    if !private_network() {
+        return;
+    }
     for status in [401, 403] {
         let (period, realm) = (Arc::new(AtomicU32::new(0)), Arc::new(OnceLock::<String>::new()));
         let (now, named) = (period.clone(), realm.clone());
@@ -312,6 +322,9 @@ fn a_token_that_has_expired_is_renewed_under_a_running_task() {
 
 #[test]
 fn blobs_are_followed_to_their_storage_without_the_login_and_only_where_allowed() {
+    if !private_network() {
+        return;
+    }
     let Some(mut registry) = Registry::start() else { return };
     let content = random_bytes(5 << 20, 3);
     registry.push("team/m", "1", &[("f", &content)]);
@@ -336,6 +349,9 @@ fn blobs_are_followed_to_their_storage_without_the_login_and_only_where_allowed(
 
 #[test]
 fn only_the_registry_itself_may_name_a_token_service() {
+    if !private_network() {
+        return;
+    }
     let service = Mock::start(|_| Reply::ok(r#"{"token": "x"}"#));
     let challenge = format!("Bearer realm=\"{}\"", service.endpoint);
     let storage = Mock::start(move |_| Reply::error(401, "", "").with("WWW-Authenticate", &challenge));
