@@ -494,17 +494,18 @@ with safe_open(sys.argv[1] + "/model.safetensors", "pt") as weights, open("/proc
 "#;
 
 #[test]
-#[ignore = "it needs the real hub, and 1.3 GB from `scripts/install-transformers`"]
 fn transformers_loads_a_real_model_cold_in_several_processes_at_once() {
     if !Path::new(PYTHON).exists() {
         return skip("it needs transformers; `scripts/install-transformers` installs it");
+    } else if !needs(&["curl"]) {
+        return;
     }
     let mut sandbox = Sandbox::new();
     let is_for_the_network = |name: &str| name.starts_with("SSL_CERT_") || name.to_lowercase().ends_with("_proxy");
     sandbox.environment.extend(std::env::vars().filter(|(name, _)| is_for_the_network(name)));
     let node = Node::start_in(sandbox, "retry_for = '1min'");
     if node.sh("curl -sI --max-time 20 https://huggingface.co/").run().code != 0 {
-        return skip("it needs access to huggingface.co");
+        return say_skipped("it cannot reach huggingface.co");
     }
     node.write("embed.py", EMBED);
     let embed = format!("env HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 {PYTHON} $HOME/embed.py model");

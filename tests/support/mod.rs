@@ -25,8 +25,13 @@ impl Origin {
 
 /// Says that a test did not run, past the test runner's capture. With `SIDEFS_TEST_ALL=1` it fails instead.
 pub fn skip(reason: &str) {
+    assert!(std::env::var_os("SIDEFS_TEST_ALL").is_none_or(|all| all != "1"), "the test cannot run: {reason}");
+    say_skipped(reason);
+}
+
+/// The same for what `scripts/test` cannot provide, so it never fails.
+pub fn say_skipped(reason: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
-    assert!(std::env::var_os("SIDEFS_TEST_ALL").is_none_or(|all| all != "1"), "{test} cannot run: {reason}");
     std::io::stderr().write_all(format!("\nSKIPPED {test}: {reason}\n").as_bytes()).unwrap();
 }
 
