@@ -35,10 +35,9 @@ impl Containers {
         if let Some(fault) = old.loss.clone() {
             failures.add(Failure { attempt: None, resource: None, fault, tasks: Vec::new() });
         }
-        let record = Record {
+        let mut record = Record {
             failures: if is_running { failures } else { Failures::default() },
             unchecked: if is_running { old.unchecked.clone() } else { Default::default() },
-            loss: None,
             // The directory stays the creator's choice, since the creator works in it with their own rights.
             link_into: link_into.filter(|new| Some(&new.directory) == old_directory),
             identity: (*requester.access.identity).clone(),
@@ -55,12 +54,18 @@ impl Containers {
         let claim = self.shares.claim(container.uid, &record.entries);
         claim.check(&self.cache, &container.disk)?;
         let draft = Draft::build(&container.disk, &record)?;
-        record.save(&container.disk)?;
+        // A crash may leave the old directory under either name, so both records have its loss for now.
+        let recovered = old.loss.as_ref().map(|_| old.keeping_output_as(draft.recovered_id()));
+        recovered.iter().chain([&record]).try_for_each(|record| record.save(&container.disk))?;
         if let Err(fault) = draft.exchange(&container.directory()) {
             let _ = old.save(&container.disk);
             return Err(fault);
         }
         (self.invalidate)(&container.id, true);
+        if record.loss.take().is_some() {
+            // If this fails, the next server only doubts output that is whole.
+            let _ = record.save(&container.disk);
+        }
         self.outstanding.replace(container, &old.failures, &record.failures);
         if old.app != record.app {
             self.leave_app(&old);
@@ -77,15 +82,19 @@ impl Containers {
         let found = if policy == Leftovers::Discard { Ok(Vec::new()) } else { workdir::leftovers(draft.path(), &old) };
         let loss = old.loss.clone();
         let mut ending = Ending { before, kept_in: kept_in.clone(), leftovers: Vec::new(), lingers: false, loss };
+        let forget_recovered = || recovered.iter().for_each(|record| record.delete(&container.disk));
         if found.as_ref().is_ok_and(Vec::is_empty) {
+            forget_recovered();
             return Ok((ending, None));
         }
-        let finished = Some(Timestamp::UNIX_EPOCH);
-        let record = Record { id: kept_in, finished, app_finished: false, watched: Vec::new(), link_into: None, ..old };
+        let record = old.keeping_output_as(kept_in);
         let keeper = Container::new(record.clone(), container.disk.clone(), Vec::new(), Vec::new(), None);
+        // The output is kept even if its record cannot be.
+        let saved = record.save(&keeper.disk);
         draft.publish(&keeper.directory())?;
         self.all.lock().insert(keeper.id.clone(), keeper.clone());
-        record.save(&keeper.disk)?;
+        forget_recovered();
+        saved?;
         ending.leftovers = found?;
         Ok((ending, Some(workdir::open(rustix::fs::CWD, keeper.directory())?)))
     }

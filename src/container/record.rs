@@ -91,6 +91,12 @@ impl Record {
         Namespace::Application { uid: self.identity.uid, user: self.user.clone(), app: self.app.clone() }
     }
 
+    /// The record of a finished container that only keeps what this one's task left.
+    pub(super) fn keeping_output_as(&self, id: String) -> Self {
+        let finished = Some(Timestamp::UNIX_EPOCH);
+        Self { id, finished, app_finished: false, watched: Vec::new(), link_into: None, ..self.clone() }
+    }
+
     /// How it has asked for the resource to be fetched. What is none of its entries has the default.
     pub(super) fn fetch_mode_of(&self, resource: &str) -> FetchMode {
         let modes = self.entries.iter().filter(|entry| entry.resource == resource).map(|entry| entry.fetch);

@@ -63,6 +63,11 @@ impl Draft {
         &self.path
     }
 
+    /// The id of the container that it becomes if a crash leaves it.
+    pub fn recovered_id(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().trim_start_matches('.').to_owned()
+    }
+
     pub fn publish(mut self, directory: &Path) -> Result<()> {
         // If this fails, the next start finds the directory and keeps any output in it.
         self.kept = true;

@@ -544,6 +544,23 @@ fn a_new_server_knows_of_an_unsaved_loss_at_once_and_it_goes_with_its_directory(
 }
 
 #[test]
+fn output_that_a_crash_in_a_rebind_leaves_behind_keeps_its_loss() {
+    let Some((node, _disk)) = node_on_disk("32M", "", "") else { return };
+    let keeping = python(&node, OVERSIZED_MAPPING).replace("--discard", "--keep --id c");
+    node.sh_as(ALICE, &keeping).exits(125).says(&["mapped file was lost"]);
+    // The server waits for the supervisor once it has exchanged the directories.
+    let server = node.server_pid();
+    let supervisor = node.sh(&format!("awk '/^PPid/ {{ print $2 }}' /proc/{server}/status")).ok();
+    node.sh(&format!("kill -STOP {supervisor}")).ok();
+    let mut rebind = node.sh_as(ALICE, "sidefs container rebind c --discard 2> /dev/null").spawn().unwrap();
+    eventually("the directories are exchanged", || !node.path("cache/v1/scratch/c/big").exists());
+    let id = node.sh("ls -A cache/v1/scratch | grep -o 'recovered-.*'").ok();
+    node.sh(&format!("kill -KILL {server} {}; kill -CONT {supervisor}", rebind.id())).ok();
+    rebind.wait().unwrap();
+    node.sh_as(ALICE, &format!("sidefs container remove {id} --output $HOME/out")).fails(&["is not whole", "was lost"]);
+}
+
+#[test]
 fn a_run_that_delivers_output_tells_of_a_loss_once() {
     let Some((node, _disk)) = node_on_disk("32M", "", "") else { return };
     let delivering = python(&node, OVERSIZED_MAPPING).replace("--discard", "--output $HOME/out");
