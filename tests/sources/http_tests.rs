@@ -168,7 +168,20 @@ fn the_default_entry_goes_only_to_the_declared_origin_when_that_asks() {
     cat(&node, &server, "mistyped").exits(125).says(&["404"]);
     assert_eq!(cat(&node, &server, "f").ok(), "rows");
     cat(&node, &server, "away").exits(125).says(&["401"]);
-    assert!(elsewhere.seen().iter().all(|request| request.header("authorization").is_empty()));
+    // The 401 was another origin's, so the declared one has not asked either.
+    let mut asked = server.seen().into_iter().filter(|request| request.target == "/away").chain(elsewhere.seen());
+    assert!(asked.all(|request| request.header("authorization").is_empty()));
+}
+
+#[test]
+fn the_default_entry_is_kept_from_a_proxy_that_could_read_it() {
+    let (node, server) = (Node::start(), Mock::start(|_| Reply::error(401, "", "")));
+    let proxy = Mock::start(|_| Reply::error(401, "", ""));
+    node.write(".netrc", "default login me password secret");
+    for name in ["http_proxy", "ALL_PROXY"] {
+        cat(&node, &server, "f").env(name, &proxy.endpoint).exits(125).says(&["401", "no login"]);
+    }
+    assert!(!proxy.seen().is_empty() && proxy.seen().iter().all(|request| request.header("authorization").is_empty()));
 }
 
 #[test]

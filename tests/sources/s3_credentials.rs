@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use crate::s3_mock::{Mock, Reply, Request};
 use crate::s3_server::{ACCESS_KEY, S3Server, SECRET_KEY};
@@ -364,6 +365,55 @@ fn a_public_object_is_read_from_a_store_that_refuses_the_machines_role() {
     let script = format!("! sidefs run --files s3://bucket/closed -- true; {CAT}");
     let outcome = on_personal_node(&sandbox_with(&store.endpoint, &metadata), &script);
     assert_eq!((outcome.code, &*outcome.stdout), (0, "anyone's"), "{outcome:#?}");
+}
+
+/// The objects `a` and `b` in a container, on a node that signs with the machine's role. Its tokens are numbered from 1.
+/// The store serves anyone until the container is made, and answers with `later` from then on.
+fn declared_with_a_role(later: impl Fn(&Request) -> Reply + Send + 'static) -> (Node, PathBuf) {
+    let (issued, is_later) = (AtomicU32::new(0), Arc::new(AtomicBool::new(false)));
+    let metadata = Mock::start(move |request| {
+        let number = issued.fetch_add(request.target.ends_with("/role").into(), SeqCst) + 1;
+        metadata_reply(request, &json_keys("machine", "s", &number.to_string(), LATER))
+    });
+    let switch = is_later.clone();
+    let store = Mock::start(move |request| if switch.load(SeqCst) { later(request) } else { Reply::object("data") });
+    let node = Node::start_in(sandbox_with(&store.endpoint, &metadata), ALLOWED);
+    let create = || node.create("--fetch demand --visibility private --files s3://bucket/a,s3://bucket/b");
+    let mut work = PathBuf::new();
+    eventually("the role is in use", || {
+        work = create();
+        store.seen().iter().any(|request| request.header("x-amz-security-token") == "1")
+    });
+    is_later.store(true, SeqCst);
+    (node, work)
+}
+
+#[test]
+fn a_public_object_that_is_deleted_or_cut_is_stale_though_the_store_refuses_the_machines_role() {
+    if !private_network() {
+        return;
+    }
+    let (_node, work) = declared_with_a_role(|request| match request.header("authorization") {
+        "" if request.target.ends_with("/a") => Reply::error(404, "NoSuchKey", ""),
+        "" => Reply::error(416, "InvalidRange", ""),
+        _ => Reply::error(403, "AccessDenied", ""),
+    });
+    assert_eq!(["a", "b"].map(|name| errno(fs::read(work.join(name)))), [libc::ESTALE; 2]);
+}
+
+#[test]
+fn a_refused_role_is_renewed_whatever_the_store_tells_a_stranger() {
+    if !private_network() {
+        return;
+    }
+    for status in [400, 403, 404] {
+        let (_node, work) = declared_with_a_role(move |request| match request.header("x-amz-security-token") {
+            "" => Reply::error(status, "", ""),
+            "1" => Reply::error(400, "ExpiredToken", ""),
+            _ => Reply::object("data"),
+        });
+        assert_eq!(fs::read(work.join("a")).ok(), Some(b"data".into()), "{status}");
+    }
 }
 
 #[test]

@@ -162,17 +162,21 @@ impl Connection {
             }
             // A store that is open to strangers may know nothing of the machine's role, or give it no rights.
             let is_unasked_for = matches!(signer, Signer::Signed(..)) && self.service.login().is_the_machines();
+            let mut loss = None;
             if is_unasked_for && rejection.is_refusal() && request.method.is_safe() {
                 let stranger = self.without_credentials();
                 match Box::pin(stranger.send(request.clone())).await {
+                    // The role is renewed first, since a store may also hide an object from strangers in this way.
+                    Err(fault) if matches!(fault.cause, Cause::Missing | Cause::Changed) => loss = Some(fault),
                     Err(fault) if !fault.may_be_retried() => {}
                     result => return result,
                 }
             }
+            let fault = loss.unwrap_or_else(|| rejection.fault(&signer));
             // This is how stores turn down an unsigned read that needs a key of the KMS, or someone to pay for it.
             let may_need_role = signer == Signer::Pending && rejection.status == StatusCode::BAD_REQUEST;
             if !(rejection.is_refusal() || may_need_role) || !std::mem::take(&mut may_renew) {
-                return Err(rejection.fault(&signer));
+                return Err(fault);
             }
             let current = self.bucket.current_service().await?;
             let should_have_role = self.was_readable || self.bucket.context.settings.policy.expects_role;
@@ -181,7 +185,7 @@ impl Connection {
                 return Err(rejection.fault(&renewed));
             }
             if renewed == signer || current.location() != self.location() {
-                return Err(rejection.fault(&signer));
+                return Err(fault);
             }
             signer = renewed;
         }
