@@ -1,14 +1,15 @@
 //! The programs that a user's settings name to issue credentials: whether they may run, and how.
 
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal};
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::Policy;
 use super::objects::variable;
 use crate::error::{Cause, Result};
-use crate::sys;
+use crate::{sys, text};
 
 /// These lead to the files that name programs.
 const PLACES: [&str; 7] = [
@@ -20,6 +21,8 @@ const PLACES: [&str; 7] = [
     "REGISTRY_AUTH_FILE",
     "XDG_RUNTIME_DIR",
 ];
+/// A program may never end, as when it waits for someone to type. Its caller gives it up after this long at most.
+pub const TIME_LIMIT: Duration = Duration::from_mins(1);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
 /// Fails if the program, which `what` names, would run outside the requester's container.
@@ -33,13 +36,22 @@ pub fn check_allowed(policy: &Policy, what: &str) -> Result<()> {
     Ok(())
 }
 
-/// What the program prints, which no fault shows, since it may hold a secret. If this is dropped, the program is killed
-/// with all that it has started.
-pub async fn output(command: Command, what: &'static str) -> Result<Vec<u8>> {
+/// What the program prints, if it succeeds with no input.
+pub async fn output(command: Command, what: &str) -> Result<Vec<u8>> {
+    match ask(command, "", what).await? {
+        (status, printed) if status.success() => Ok(printed),
+        (status, _) => Err(Cause::Refused.fault(format!("{what} ended with {status}"))),
+    }
+}
+
+/// How the program ends and what it prints, which no fault may show, since it may hold a secret. If this is dropped,
+/// the program is killed with all that it has started.
+pub async fn ask(command: Command, input: &str, what: &str) -> Result<(ExitStatus, Vec<u8>)> {
     let (_wanted, unwanted) = tokio::sync::oneshot::channel::<()>();
+    let (input, what) = (input.to_owned(), what.to_owned());
     let until_unwanted = async move {
         tokio::select! {
-            printed = run(command, what) => printed,
+            ended = run(command, &input, &what) => ended,
             _ = unwanted => Err(Cause::Transient.fault(format!("{what} was stopped"))),
         }
     };
@@ -47,19 +59,23 @@ pub async fn output(command: Command, what: &'static str) -> Result<Vec<u8>> {
     tokio::task::spawn_blocking(|| tokio::runtime::Handle::current().block_on(until_unwanted)).await?
 }
 
-async fn run(mut command: Command, what: &str) -> Result<Vec<u8>> {
+async fn run(mut command: Command, input: &str, what: &str) -> Result<(ExitStatus, Vec<u8>)> {
     let failed = |error| Cause::Refused.fault(format!("cannot run {what}: {error}"));
-    command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    command.current_dir("/").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     sys::run_in_own_session(&mut command);
     let mut running = Running(tokio::process::Command::from(command).spawn().map_err(failed)?);
+    if let Some(mut stdin) = running.0.stdin.take() {
+        // A program need not read its input.
+        let _ = stdin.write_all(input.as_bytes()).await;
+    }
     let mut printed = Vec::new();
     if let Some(stdout) = running.0.stdout.take() {
-        stdout.take(MAX_OUTPUT_BYTES).read_to_end(&mut printed).await.map_err(failed)?;
+        stdout.take(MAX_OUTPUT_BYTES + 1).read_to_end(&mut printed).await.map_err(failed)?;
     }
-    match running.0.wait().await.map_err(failed)? {
-        status if status.success() => Ok(printed),
-        status => Err(Cause::Refused.fault(format!("{what} ended with {status}"))),
+    if printed.len() as u64 > MAX_OUTPUT_BYTES {
+        return Err(Cause::Refused.fault(format!("{what} printed more than {}", text::size(MAX_OUTPUT_BYTES))));
     }
+    Ok((running.0.wait().await.map_err(failed)?, printed))
 }
 
 struct Running(tokio::process::Child);
@@ -75,8 +91,6 @@ impl Drop for Running {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[tokio::test]

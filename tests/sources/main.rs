@@ -14,6 +14,7 @@ mod http_replicas;
 mod http_tests;
 mod hub_mock;
 mod hub_tests;
+mod oci_helpers;
 mod oci_registry;
 mod oci_tests;
 mod output;

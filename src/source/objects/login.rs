@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 
 use super::{Issuer, library_fault};
 use crate::error::{Cause, Fault, Outlook, Result};
+use crate::source::programs::TIME_LIMIT;
 use crate::text;
 
 /// Credentials are renewed this long before their end, or when half of their life is over if that is later.
@@ -25,8 +26,6 @@ const RENEW_BEFORE: Duration = Duration::from_mins(5);
 const ABSENCE_LASTS: Duration = Duration::from_mins(1);
 /// The least time between two renewals that are unlikely to change anything.
 const RENEWAL_PAUSE: Duration = Duration::from_secs(10);
-/// A program may never end, as when it waits for someone to type. It is then killed.
-const ISSUE_TIMEOUT: Duration = Duration::from_mins(1);
 const MAX_REMEMBERED_LOGINS: usize = 256;
 
 /// Not `Debug`, so that it cannot reach a log.
@@ -237,8 +236,8 @@ impl Issued {
     }
 
     async fn renew(&self, was_refused: bool) {
-        let silent = |_| Err(Cause::Timeout.fault(format!("there was no answer for {ISSUE_TIMEOUT:?}")));
-        let outcome = tokio::time::timeout(ISSUE_TIMEOUT, (self.issue)()).await.unwrap_or_else(silent);
+        let silent = |_| Err(Cause::Timeout.fault(format!("there was no answer for {TIME_LIMIT:?}")));
+        let outcome = tokio::time::timeout(TIME_LIMIT, (self.issue)()).await.unwrap_or_else(silent);
         let (mut state, now) = (self.state.lock(), SystemTime::now());
         let believed_until = was_refused.then(|| now + RENEWAL_PAUSE);
         let fault = match outcome {

@@ -63,8 +63,6 @@ pub struct Repository {
     scheme: OnceLock<&'static str>,
     /// For each [`Caller`]. One is locked while it is renewed, so that all who need it share that work.
     passes: [tokio::sync::Mutex<Option<Arc<Pass>>>; 2],
-    /// Held for as long as a credential helper runs, so that one that hangs is not started again and again.
-    helper_turn: Arc<tokio::sync::Mutex<()>>,
     needs_login: AtomicBool,
     /// Where blobs have been redirected to, so that each range does not pay for that again.
     targets: Mutex<HashMap<String, Url>>,
@@ -75,8 +73,8 @@ pub struct Repository {
 impl Repository {
     pub fn new(reference: &Reference, settings: Arc<Settings>, clients: Arc<Clients>) -> Self {
         let (registry, name) = (reference.registry.clone(), reference.name.clone());
-        let (scheme, passes, helper_turn, needs_login, targets, latest) = Default::default();
-        Self { registry, name, settings, clients, scheme, passes, helper_turn, needs_login, targets, latest }
+        let (scheme, passes, needs_login, targets, latest) = Default::default();
+        Self { registry, name, settings, clients, scheme, passes, needs_login, targets, latest }
     }
 
     pub fn usual_caller(&self) -> Caller {
@@ -184,7 +182,9 @@ impl Repository {
     }
 
     async fn new_pass(&self, caller: Caller, challenge: Challenge) -> Result<Option<Pass>> {
-        let login = if caller == Caller::User { self.login().await? } else { None };
+        // The files are read each time, since they may be renewed.
+        let login =
+            if caller == Caller::User { login::find(&self.registry, &self.settings.policy).await? } else { None };
         let (credential, description) = match login {
             Some(Login { credential, description }) => (Some(credential), description),
             None if caller == Caller::User => return Ok(None),
@@ -201,17 +201,6 @@ impl Repository {
             (Challenge::Basic, _) => return Ok(None),
         };
         Ok(Some(Pass { secret, description }))
-    }
-
-    /// The files are read each time, since they may be renewed.
-    async fn login(&self) -> Result<Option<Login>> {
-        let (turn, registry) = (self.helper_turn.clone().lock_owned().await, self.registry.clone());
-        let settings = self.settings.clone();
-        let find = move || {
-            let _turn = turn;
-            login::find(&registry, &settings.policy)
-        };
-        tokio::task::spawn_blocking(find).await?
     }
 
     async fn ask_for_token(
