@@ -7,8 +7,10 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde_json::{Value, json};
 
-use crate::s3_mock::{Mock, Reply};
+use crate::s3_mock::{Mock, Reply, Request};
 use crate::support::*;
+
+const SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
 
 /// A node, a store that takes any token but `revoked`, and the services that issue tokens.
 struct Cloud {
@@ -16,6 +18,21 @@ struct Cloud {
     store: Mock,
     metadata: Mock,
     issuer: Mock,
+}
+
+fn issue(request: &Request) -> Reply {
+    match request.target.rsplit('/').next().unwrap() {
+        "reader@project:generateAccessToken" => {
+            Reply::ok(r#"{"accessToken": "hidden-reader", "expireTime": "2100-01-01T00:00:00Z"}"#)
+        }
+        "other@project:generateAccessToken" => {
+            Reply::ok(r#"{"error": {"message": "hidden", "status": "PERMISSION_DENIED"}}"#).status(403)
+        }
+        _ if request.body.contains("wrong") => {
+            Reply::ok(r#"{"error": "invalid_grant", "error_description": "hidden"}"#).status(400)
+        }
+        _ => Reply::ok(r#"{"access_token": "hidden-issued", "expires_in": 3600}"#),
+    }
 }
 
 impl Cloud {
@@ -26,10 +43,7 @@ impl Cloud {
             _ => Reply::object("data").with("x-goog-generation", "1"),
         });
         let metadata = Mock::start(|_| Reply::ok(r#"{"access_token": "hidden-machine", "expires_in": "3600"}"#));
-        let issuer = Mock::start(|request| match request.body.contains("wrong") {
-            true => Reply::ok(r#"{"error": "invalid_grant", "error_description": "hidden"}"#).status(400),
-            false => Reply::ok(r#"{"access_token": "hidden-issued", "expires_in": 3600}"#),
-        });
+        let issuer = Mock::start(issue);
         let mut sandbox = Sandbox::new();
         let variables = [
             ("GCE_METADATA_HOST", metadata.endpoint.replace("http://", "")),
@@ -46,6 +60,31 @@ impl Cloud {
     fn google(&self, options: &str) -> Command {
         let root = &self.store.endpoint;
         self.node.sh(&format!("sidefs run -D fs.gs.storage.root.url={root} {options} --files gs://bucket/f -- cat f"))
+    }
+
+    /// As [`Self::google`], with this file of credentials.
+    fn google_with(&self, credentials: &Value) -> Command {
+        self.node.write("google/key.json", credentials.to_string());
+        let mut run = self.google("");
+        run.env("GOOGLE_APPLICATION_CREDENTIALS", "google/key.json");
+        run
+    }
+
+    /// An `external_account`, as `gcloud iam workload-identity-pools create-cred-config` writes it.
+    fn federated(&self, source: Value) -> Value {
+        json!({
+            "type": "external_account",
+            "audience": "//iam/pool",
+            "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+            "token_url": format!("{}/v1/token", self.issuer.endpoint),
+            "credential_source": source,
+        })
+    }
+
+    fn impersonating(&self, name: &str, mut credentials: Value) -> Value {
+        let url = format!("{}/v1/projects/-/serviceAccounts/{name}:generateAccessToken", self.issuer.endpoint);
+        credentials["service_account_impersonation_url"] = url.into();
+        credentials
     }
 
     fn azure(&self, options: &str) -> Command {
@@ -94,8 +133,6 @@ fn google_takes_a_service_accounts_key_or_a_token() {
         let claims = URL_SAFE_NO_PAD.decode(cloud.token_of(run).split('.').nth(1).unwrap()).unwrap();
         assert_eq!(serde_json::from_slice::<Value>(&claims).unwrap()["sub"], "job@project");
     }
-    cloud.node.write("key.json", r#"{"type": "external_account"}"#);
-    cloud.assert_refused(&mut by_variable, &["`external_account`, which is not supported"]);
 
     let mut paying = cloud.google("-D fs.gs.requester.pays.mode=ENABLED -D fs.gs.project.id=mine");
     assert_eq!(cloud.token_of(paying.env("CLOUDSDK_AUTH_ACCESS_TOKEN", "hidden-own")), "hidden-own");
@@ -122,6 +159,108 @@ fn google_takes_the_logins_that_gcloud_left() {
     assert!(cloud.last_form().contains("refresh_token=hidden-default"));
     let mut emulated = cloud.node.sh("sidefs run --files gs://bucket/f -- true");
     cloud.assert_refused(emulated.env("STORAGE_EMULATOR_HOST", &cloud.store.endpoint), &["no credentials are sent"]);
+}
+
+#[test]
+fn google_exchanges_a_token_from_a_file() {
+    let Some(cloud) = Cloud::start("") else { return };
+    let mut account = cloud.federated(json!({"file": cloud.node.path("token")}));
+    let mut run = cloud.google_with(&account);
+    cloud.assert_refused(&mut run, &["`//iam/pool` in `GOOGLE_APPLICATION_CREDENTIALS`", "No such file"]);
+    cloud.node.write("token", "hidden-wrong");
+    cloud.assert_refused(&mut run, &["`//iam/pool`", "invalid_grant"]);
+    cloud.node.write("token", "hidden-jwt\n");
+    assert_eq!(cloud.token_of(&mut run), "hidden-issued");
+    let form = || url::form_urlencoded::parse(cloud.last_form().as_bytes()).into_owned().collect::<Value>();
+    let expected = json!({
+        "grant_type": "urn:ietf:params:oauth:grant-type:token-exchange",
+        "requested_token_type": "urn:ietf:params:oauth:token-type:access_token",
+        "scope": SCOPE,
+        "audience": "//iam/pool",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "subject_token": "hidden-jwt",
+    });
+    assert_eq!(form(), expected);
+
+    account["workforce_pool_user_project"] = "mine".into();
+    cloud.token_of(&mut cloud.google_with(&account));
+    assert_eq!(form()["options"], r#"{"userProject":"mine"}"#);
+    (account["client_id"], account["client_secret"]) = ("me".into(), "secret".into());
+    cloud.token_of(&mut cloud.google_with(&account));
+    assert_eq!(form(), expected);
+    assert_eq!(cloud.issuer.seen().pop().unwrap().header("authorization"), "Basic bWU6c2VjcmV0");
+}
+
+#[test]
+fn google_finds_the_token_among_the_mounts_that_hold_its_credentials() {
+    let Some(cloud) = Cloud::start("") else { return };
+    let run = cloud.google_with(&cloud.federated(json!({"file": cloud.node.path("pod/token")})));
+    let script =
+        "mkdir pod; mount -t tmpfs tmpfs pod; cp google/key.json pod; echo hidden-pod > pod/token; exec \"$@\"";
+    let mut in_pod = cloud.node.sh("exec unshare --mount sh -ec \"$0\" sh bash \"$@\"");
+    in_pod.arg(script).args(run.get_args()).env("GOOGLE_APPLICATION_CREDENTIALS", "pod/key.json");
+    cloud.token_of(&mut in_pod);
+    assert!(cloud.last_form().ends_with("subject_token=hidden-pod"));
+}
+
+#[test]
+fn google_exchanges_a_token_from_a_url_that_the_node_allows() {
+    let Some(cloud) = Cloud::start("") else { return };
+    let from = |cloud: &Cloud, field: &str| {
+        let format = json!({"type": "json", "subject_token_field_name": field});
+        let source = json!({"url": cloud.metadata.endpoint, "headers": {"Metadata": "True"}, "format": format});
+        cloud.google_with(&cloud.federated(source))
+    };
+    cloud.assert_refused(&mut from(&cloud, "id_token"), &["`credential_source`: it holds no token"]);
+    assert_eq!(cloud.token_of(&mut from(&cloud, "access_token")), "hidden-issued");
+    assert!(cloud.last_form().ends_with("subject_token=hidden-machine"));
+    assert_eq!(cloud.metadata.seen().pop().unwrap().header("metadata"), "True");
+
+    let proxy = Mock::start(|_| Reply::error(403, "", ""));
+    from(&cloud, "access_token").env("http_proxy", &proxy.endpoint).exits(125);
+    let has_asked =
+        |server: &Mock| proxy.seen().iter().any(|it| it.target.starts_with(&format!("{}/", server.endpoint)));
+    assert!(has_asked(&cloud.issuer) && !has_asked(&cloud.metadata));
+
+    let Some(cloud) = Cloud::start("allowed_prefixes = ['gs://bucket/']") else { return };
+    cloud.assert_refused(&mut from(&cloud, "access_token"), &["`credential_source`", "`allowed_prefixes`"]);
+    assert!(cloud.metadata.seen().is_empty());
+}
+
+#[test]
+fn google_impersonates_a_service_account() {
+    let Some(cloud) = Cloud::start("") else { return };
+    cloud.node.write("token", "hidden-jwt");
+    let login = json!({"type": "authorized_user", "refresh_token": "hidden", "token_uri": cloud.issuer.endpoint});
+    let of_user =
+        json!({"type": "impersonated_service_account", "source_credentials": login, "delegates": ["between"]});
+    let federated = cloud.federated(json!({"file": cloud.node.path("token")}));
+    for (account, delegates) in [(of_user, json!(["between"])), (federated, json!([]))] {
+        let mut run = cloud.google_with(&cloud.impersonating("other@project", account.clone()));
+        cloud.assert_refused(&mut run, &["the credentials of `other@project`", "403, PERMISSION_DENIED"]);
+        let mut run = cloud.google_with(&cloud.impersonating("reader@project", account));
+        assert_eq!(cloud.token_of(&mut run), "hidden-reader");
+        let asked = cloud.issuer.seen().pop().unwrap();
+        assert_eq!(asked.header("authorization"), "Bearer hidden-issued");
+        assert_eq!(asked.body.parse::<Value>().unwrap(), json!({"scope": [SCOPE], "delegates": delegates}));
+    }
+}
+
+#[test]
+fn googles_other_kinds_of_credentials_are_refused_by_name() {
+    let Some(cloud) = Cloud::start("") else { return };
+    let aws = cloud.federated(json!({"environment_id": "aws1", "url": cloud.metadata.endpoint}));
+    let program = cloud.federated(json!({"executable": {"command": "/bin/true"}}));
+    let kinds = [
+        (aws, "environment_id"),
+        (json!({"type": "impersonated_service_account", "source_credentials": program}), "executable"),
+        (cloud.federated(json!({"certificate": {}})), "certificate"),
+        (json!({"type": "external_account_authorized_user"}), "external_account_authorized_user"),
+    ];
+    for (account, name) in kinds {
+        cloud.assert_refused(&mut cloud.google_with(&account), &[&format!("`{name}`, which is not supported")]);
+    }
+    assert!(cloud.metadata.seen().is_empty() && cloud.issuer.seen().is_empty());
 }
 
 #[test]
@@ -252,13 +391,15 @@ fn a_container_cannot_pose_as_the_host_of_another() {
 #[test]
 fn no_protocol_reaches_a_link_local_address_unless_the_node_lends_its_role() {
     const ADDRESS: &str = "169.254.7.7";
-    if !private_network() {
+    if !needs_root() {
         return;
     }
     private_mounts_with_fuse();
     let files = Sandbox::new();
     files.write("hosts", format!("127.0.0.1 localhost\n{ADDRESS} near.test\n"));
-    files.sh(&format!("ip address add {ADDRESS}/32 dev lo; mount --bind hosts /etc/hosts")).ok();
+    files.sh("mount --bind hosts /etc/hosts").ok();
+    let Some(cloud) = Cloud::start("") else { return };
+    files.sh(&format!("ip address add {ADDRESS}/32 dev lo")).ok();
     let near = Mock::start_at(ADDRESS, |_| Reply::object("data"));
     let (literal, named) = (&near.endpoint, near.endpoint.replace(ADDRESS, "near.test"));
     let target = format!("{literal}/f");
@@ -273,9 +414,22 @@ fn no_protocol_reaches_a_link_local_address_unless_the_node_lends_its_role() {
         cat(&format!("AWS_ENDPOINT_URL={named}"), "s3://bucket"),
     ];
     let others = [named.replace("http", "oci") + "/m:1", named.replace("http", "webhdfs")].map(|uri| cat("", &uri));
-    let node = Node::start();
     for run in runs.iter().chain(&others) {
-        node.sh(run).fails(&["may be a cloud's metadata service"]);
+        cloud.node.sh(run).fails(&["may be a cloud's metadata service"]);
+    }
+    cloud.node.write("token", "hidden-jwt");
+    for url in [literal, &named] {
+        let account = cloud.federated(json!({"file": cloud.node.path("token")}));
+        let elsewhere = [
+            ("credential_source", json!({"url": url})),
+            ("token_url", json!(url)),
+            ("service_account_impersonation_url", json!(url)),
+        ];
+        for (key, value) in elsewhere {
+            let mut account = account.clone();
+            account[key] = value;
+            cloud.assert_refused(&mut cloud.google_with(&account), &["may be a cloud's metadata service"]);
+        }
     }
     assert!(near.seen().is_empty());
     let lending = Node::start_in(Sandbox::new(), "instance_credentials = true");

@@ -5,33 +5,18 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::sync::Arc;
 
-use object_store::gcp::GoogleCloudStorageBuilder;
-use serde::Deserialize;
-
+use super::account::Account;
 use super::property;
-use crate::error::{Cause, Fault, Result, printable};
-use crate::source::objects::{Context, Issuer, Lease, Login, Secret, variable};
+use super::subject::Reader;
+use crate::error::{Cause, Result, printable};
+use crate::source::objects::{Context, Issuer, Login, Secret, variable};
 use crate::text;
 
 const KEY_FILE: &str = "fs.gs.auth.service.account.json.keyfile";
 const DEFAULT_FILE: &str = "GOOGLE_APPLICATION_CREDENTIALS";
-/// That of the tokens which the library signs.
-const TOKEN_LIFE: Duration = Duration::from_hours(1);
-const SIGN_IN: &str = "Run `gcloud auth login`, or name a key file in `GOOGLE_APPLICATION_CREDENTIALS`";
-
-/// What a file of credentials has, as far as it is needed here. Not `Debug`.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct File {
-    r#type: String,
-    client_email: String,
-    client_id: String,
-    client_secret: String,
-    refresh_token: String,
-    token_uri: Option<String>,
-}
+pub const SIGN_IN: &str = "Run `gcloud auth login`, or name a key file in `GOOGLE_APPLICATION_CREDENTIALS`";
 
 pub fn choose(properties: &BTreeMap<String, String>, context: &Context) -> Result<Login> {
     match property(properties, "fs.gs.auth.type").map(|kind| kind.to_ascii_uppercase()).as_deref() {
@@ -84,43 +69,20 @@ fn from_file(path: &Path, place: &str, context: &Context) -> Result<Login> {
     let invalid = |why: &str| Cause::Refused.fault(format!("the credentials in {place} {why}")).hint(SIGN_IN);
     let json = text::read_file(path).map_err(|fault| invalid(&format!("cannot be read: {fault}")))?;
     // The parser's message may quote the file.
-    let file: File = serde_json::from_str(&json).map_err(|_| invalid("are not valid JSON"))?;
-    match &*file.r#type {
-        "service_account" => {
-            let origin = format!("of `{}` in {place}", printable(&file.client_email));
-            context.logins.issued(&origin, json.clone(), move || sign_token(json.clone()))
-        }
-        "authorized_user" => {
-            let issuer = Issuer::new(context, None);
-            let url = file.token_uri.unwrap_or_else(|| "https://oauth2.googleapis.com/token".to_owned());
-            let form = [
-                ("grant_type", "refresh_token".to_owned()),
-                ("client_id", file.client_id),
-                ("client_secret", file.client_secret),
-                ("refresh_token", file.refresh_token),
-            ];
-            let issue = move || {
-                let token = issuer.clone().post_for_token(url.clone(), form.to_vec());
-                async {
-                    token.await.map_err(|fault| Fault { hint: fault.hint.clone().or(Some(SIGN_IN.into())), ..fault })
-                }
-            };
-            context.logins.issued(&format!("in {place}"), json, issue)
-        }
-        kind => Ok(Login::unsigned(
-            invalid(&format!("are of the type `{}`, which is not supported", printable(kind)))
+    let account: Account = serde_json::from_str(&json).map_err(|_| invalid("are not valid JSON of Google's"))?;
+    if let Some(kind) = account.unsupported() {
+        return Ok(Login::unsigned(
+            invalid(&format!("are {kind}, which is not supported"))
                 .hint("Run `export CLOUDSDK_AUTH_ACCESS_TOKEN=$(gcloud auth application-default print-access-token)`"),
-        )),
+        ));
     }
-}
-
-/// This contacts nothing.
-async fn sign_token(key: String) -> Result<Lease> {
-    let invalid = |_| Cause::Refused.fault("the private key is missing or not valid");
-    let expires = Some(SystemTime::now() + TOKEN_LIFE);
-    let store = GoogleCloudStorageBuilder::new().with_bucket_name("unused").with_service_account_key(key).build();
-    let token = store.map_err(invalid)?.credentials().get_credential().await.map_err(invalid)?;
-    Ok(Lease { secret: Secret::Bearer(token.bearer.clone()), expires })
+    let origin = account.name().map(|name| format!("of `{}` ", printable(name))).unwrap_or_default() + "in " + place;
+    let reader = Reader::new(context, path);
+    let shared = Arc::new((account, reader));
+    context.logins.issued(&origin, json, move || {
+        let shared = shared.clone();
+        async move { shared.0.token(&shared.1).await }
+    })
 }
 
 fn from_machine(context: &Context) -> Result<Login> {

@@ -1,6 +1,8 @@
 //! `gs:`, which is Google Cloud Storage. It is read and listed through the XML API, which is close to S3's.
 
+mod account;
 mod credentials;
+mod subject;
 mod upload;
 
 use std::collections::BTreeMap;

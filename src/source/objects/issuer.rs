@@ -26,13 +26,19 @@ const MAX_ANSWER_BYTES: usize = 1 << 20;
 pub struct Issuer {
     clients: Arc<Clients>,
     ca_bundle: Option<PathBuf>,
+    route: Route,
     is_metadata: bool,
 }
 
 impl Issuer {
     /// For services that take the user's own credentials.
     pub fn new(context: &Context, ca_bundle: Option<&Path>) -> Self {
-        Self { clients: context.clients.clone(), ca_bundle: ca_bundle.map(Path::to_owned), is_metadata: false }
+        let (clients, ca_bundle) = (context.clients.clone(), ca_bundle.map(Path::to_owned));
+        Self { clients, ca_bundle, route: Route::Usual, is_metadata: false }
+    }
+
+    pub fn without_proxy(self) -> Self {
+        Self { route: Route::Direct, ..self }
     }
 
     /// For the service that gives out the machine's or the container's role. This is the only way to it. It fails with
@@ -63,7 +69,7 @@ impl Issuer {
 
     fn client(&self, url: &Url) -> Result<reqwest::Client> {
         if !self.is_metadata {
-            return self.clients.for_url(url, Route::Usual, self.ca_bundle.as_deref());
+            return self.clients.for_url(url, self.route, self.ca_bundle.as_deref());
         }
         // A proxy would see the credentials in clear, or answer with its own.
         let builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());

@@ -118,10 +118,11 @@ impl Rejection {
     }
 }
 
-/// The code of an OAuth error, or of one from Google's JSON API.
+/// The code of an OAuth error, or of one from Google's JSON APIs.
 fn code_in_json(body: &str) -> Option<String> {
     let answer: serde_json::Value = serde_json::from_str(body).ok()?;
-    answer["error"].as_str().or(answer["error"]["errors"][0]["reason"].as_str()).map(str::to_owned)
+    let error = &answer["error"];
+    [error, &error["errors"][0]["reason"], &error["status"]].into_iter().find_map(|it| it.as_str()).map(str::to_owned)
 }
 
 /// A region becomes part of a host name, so nothing else may pass for one.
