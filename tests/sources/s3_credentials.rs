@@ -7,6 +7,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
+use crate::hadoop_cluster::Hadoop;
 use crate::s3_mock::{Mock, Reply, Request};
 use crate::s3_server::{ACCESS_KEY, S3Server, SECRET_KEY};
 use crate::support::*;
@@ -278,6 +279,28 @@ fn a_shared_node_lends_its_role_to_nobody_by_default() {
     let Some(cloud) = Cloud::start("") else { return };
     ways_to_a_role(&cloud, |run| cloud.assert_refused(run, &["`instance_credentials` is off"]));
     assert!(cloud.metadata.seen().is_empty() && cloud.issuer.seen().is_empty());
+}
+
+/// The HDFS library follows a redirect to any address, so a mock on loopback stands for the metadata service.
+#[test]
+fn a_kms_that_redirects_to_the_machines_role_gets_none_of_it_shown() {
+    let Some(hadoop) = private_network().then(Hadoop::own).flatten() else { return };
+    hadoop.make_zone("/zone");
+    hadoop.write("create", "/zone/f", "text");
+    let metadata = metadata_service(json_keys("hidden", "hidden", "hidden", LATER));
+    let role = format!("{}/latest/meta-data/iam/security-credentials/role", metadata.endpoint);
+    // A 401 makes the library ask for a delegation token.
+    let kms = Mock::start(move |request| match &*request.method {
+        "POST" => Reply::error(401, "", ""),
+        _ => Reply::ok("").status(302).with("Location", &role),
+    });
+    let run = format!(
+        "sidefs run -D dfs.client.ignore.namenode.default.kms.uri=true -D hadoop.security.key.provider.path={}/kms \
+         --files hdfs://mini/zone/f -- true",
+        kms.endpoint.replace("http://", "kms://http@")
+    );
+    let outcome = hadoop.node("").sh(&run).exits(125).says(&["encryption zone", "KMS"]);
+    assert!(!metadata.seen().is_empty() && !outcome.stderr.contains("hidden"), "{outcome:#?}");
 }
 
 #[test]

@@ -34,7 +34,7 @@ pub fn fault(error: impl Into<HdfsError>) -> Fault {
 pub fn key_fault(error: &HdfsError) -> Option<Fault> {
     let HdfsError::OperationFailed(message) = error else { return None };
     // A URL's query may hold the KMS's delegation token.
-    let detail = printable(message.split('?').next().filter(|detail| detail.contains("KMS"))?);
+    let detail = printable(without_answer(message.split('?').next().filter(|detail| detail.contains("KMS"))?));
     let explain = |what: &str| format!("a file is in an encryption zone, and {what}: {detail}");
     Some(if ["KMS HTTP error", "KMS request failed (5"].iter().any(|start| detail.starts_with(start)) {
         Cause::Transient
@@ -45,6 +45,16 @@ pub fn key_fault(error: &HdfsError) -> Option<Fault> {
     } else {
         Fault::other(explain("its key cannot be had"))
     })
+}
+
+/// Cuts off what the library quotes of an answer, unless that is one of Hadoop's exceptions. A user can name a KMS of
+/// their own, and the library follows its redirects unseen, also to a cloud's metadata service. The parser's complaint
+/// about the keys of an AWS role would quote their session token.
+fn without_answer(message: &str) -> &str {
+    let Some((summary, rest)) = message.split_once(": ") else { return message };
+    let is_exception = rest.split(' ').next().is_some_and(|word| word.ends_with("Exception"));
+    let is_safe = summary == "KMS HTTP error" || summary.starts_with("KMS request failed") && is_exception;
+    if is_safe { message } else { summary }
 }
 
 /// The library names the nodes that it tried only in a dump of their records.
@@ -72,5 +82,13 @@ mod tests {
             "KMS HTTP error: error sending request for url (http://kms/v1/k?eek_op=decrypt&delegation=secret)";
         let fault = fault(HdfsError::OperationFailed(message.to_owned()));
         assert!(fault.cause == Cause::Transient && fault.message.ends_with("http://kms/v1/k"), "{fault}");
+    }
+
+    #[test]
+    fn of_an_error_page_only_hadoops_exception_is_shown() {
+        let shown =
+            |page| fault(HdfsError::OperationFailed(format!("KMS request failed (403 Forbidden): {page}"))).message;
+        assert!(shown("AuthorizationException User:eve not allowed").ends_with("User:eve not allowed"));
+        assert!(shown("<p>secret</p>").ends_with("(403 Forbidden)"));
     }
 }
