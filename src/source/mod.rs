@@ -19,6 +19,7 @@ mod s3;
 mod selection;
 mod settings;
 pub mod uploading;
+mod variables;
 mod webhdfs;
 
 use std::collections::HashMap;
@@ -38,6 +39,7 @@ pub use self::http::{OriginId, as_batch};
 pub use self::local::{has_acl, has_node_layout};
 pub use self::proxies::proxy_variables;
 pub use self::settings::{Policy, Settings};
+pub use self::variables::{VARIABLES, Variable, VariableKind};
 use crate::error::{Fault, Result, printable};
 use crate::resource::{Version, Visibility};
 

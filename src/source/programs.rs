@@ -6,29 +6,20 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::Policy;
 use super::objects::variable;
+use super::{Policy, VARIABLES};
 use crate::error::{Cause, Result};
 use crate::{sys, text};
 
-/// These lead to the files that name programs.
-const PLACES: [&str; 7] = [
-    "HOME",
-    "AWS_CONFIG_FILE",
-    "AWS_SHARED_CREDENTIALS_FILE",
-    "AZURE_CONFIG_DIR",
-    "DOCKER_CONFIG",
-    "REGISTRY_AUTH_FILE",
-    "XDG_RUNTIME_DIR",
-];
 /// A program may never end, as when it waits for someone to type. Its caller gives it up after this long at most.
 pub const TIME_LIMIT: Duration = Duration::from_mins(1);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
 /// Fails if the program, which `what` names, would run outside the requester's container.
 pub fn check_allowed(policy: &Policy, what: &str) -> Result<()> {
+    let mut places = VARIABLES.iter().filter(|it| it.leads_to_programs).filter_map(|it| variable(it.name));
     // A worker reads through `/proc` the files that only the requester has. This shows a container on any node.
-    let has_other_files = PLACES.into_iter().filter_map(variable).any(|path| path.starts_with("/proc/self/fd/"));
+    let has_other_files = places.any(|path| path.starts_with("/proc/self/fd/"));
     if policy.is_confined || has_other_files {
         return Err(Cause::Refused
             .fault(format!("{what} is not run where the node has other mounts or another network than you")));

@@ -6,72 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::resource::hadoop::{FORWARDED_PREFIX, Properties};
-use crate::source::{names_credential_program, proxy_variables};
-
-const VARIABLES: [&str; 19] = [
-    "HADOOP_CONF_DIR",
-    "HADOOP_HOME",
-    "HADOOP_TOKEN_FILE_LOCATION",
-    "HADOOP_USER_NAME",
-    "KRB5CCNAME",
-    "KRB5_CONFIG",
-    "HOME",
-    "NETRC",
-    "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
-    "TZ",
-    "http_proxy",
-    "HTTP_PROXY",
-    "https_proxy",
-    "HTTPS_PROXY",
-    "all_proxy",
-    "ALL_PROXY",
-    "no_proxy",
-    "NO_PROXY",
-];
-/// How the names of the clouds' variables begin.
-const CLOUD_PREFIXES: [&str; 8] =
-    ["AWS_", "AZURE_", "IDENTITY_", "GOOGLE_", "CLOUDSDK_", "GCE_METADATA_", "NO_GCE_CHECK", "STORAGE_EMULATOR_HOST"];
-const HUB_VARIABLES: [&str; 7] = [
-    "HF_ENDPOINT",
-    "HF_HOME",
-    "HF_HUB_DISABLE_IMPLICIT_TOKEN",
-    "HF_TOKEN",
-    "HF_TOKEN_PATH",
-    "HUGGING_FACE_HUB_TOKEN",
-    "XDG_CACHE_HOME",
-];
-pub(super) const PATH_VARIABLES: [&str; 17] = [
-    "AZURE_CONFIG_DIR",
-    "AZURE_FEDERATED_TOKEN_FILE",
-    "CLOUDSDK_CONFIG",
-    "GOOGLE_APPLICATION_CREDENTIALS",
-    "HF_HOME",
-    "HF_TOKEN_PATH",
-    "XDG_CACHE_HOME",
-    "AWS_CA_BUNDLE",
-    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
-    "NETRC",
-    "SSL_CERT_FILE",
-    "HADOOP_CONF_DIR",
-    "HADOOP_HOME",
-    "HADOOP_TOKEN_FILE_LOCATION",
-    "AWS_CONFIG_FILE",
-    "AWS_SHARED_CREDENTIALS_FILE",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-];
-
-/// Where the logins for registries are, and what their credential helpers need.
-const REGISTRY_VARIABLES: [&str; 7] = [
-    "DOCKER_CONFIG",
-    "REGISTRY_AUTH_FILE",
-    "XDG_RUNTIME_DIR",
-    "CLOUDSDK_CONFIG",
-    "DBUS_SESSION_BUS_ADDRESS",
-    "GNUPGHOME",
-    "PASSWORD_STORE_DIR",
-];
+use crate::resource::hadoop::Properties;
+use crate::source::{Variable, VariableKind, names_credential_program, proxy_variables};
 
 /// Where the programs that issue credentials are found. A worker gets it only once it has dropped its rights.
 pub(super) const SEARCH_PATH: &str = "PATH";
@@ -105,9 +41,8 @@ pub struct Access {
 impl Identity {
     /// Keeps only known variables: a worker starts as root, where the likes of `LD_PRELOAD` would take the node.
     pub fn new(uid: u32, gid: u32, groups: Vec<u32>, mut environment: BTreeMap<String, String>) -> Self {
-        environment.retain(|name, value| {
-            is_passed_on(name) || REGISTRY_VARIABLES.contains(&&**name) || name == SEARCH_PATH && !value.contains('\0')
-        });
+        environment
+            .retain(|name, value| Variable::named(name).is_some() || name == SEARCH_PATH && !value.contains('\0'));
         Self {
             uid,
             gid,
@@ -177,29 +112,23 @@ impl From<Identity> for Access {
 /// absolute. Tasks that differ in them cannot share a worker.
 pub fn login_variables<'a>(schemes: impl IntoIterator<Item = &'a str>) -> impl Iterator<Item = (String, String)> {
     let schemes: BTreeSet<&str> = schemes.into_iter().collect();
-    let of_registries = schemes.contains("oci").then_some(REGISTRY_VARIABLES);
-    let search_path = schemes.into_iter().any(names_credential_program).then_some(SEARCH_PATH);
-    of_registries.into_iter().flatten().chain(search_path).filter_map(|name| {
-        let value = std::env::var_os(name)?;
-        let is_path = matches!(name, "DOCKER_CONFIG" | "REGISTRY_AUTH_FILE");
-        let value = if is_path { std::path::absolute(value).ok()?.into() } else { value };
-        Some((name.to_owned(), value.into_string().ok()?))
-    })
-}
-
-fn is_passed_on(name: &str) -> bool {
-    let has_known_prefix = CLOUD_PREFIXES.iter().any(|it| name.starts_with(it)) || name.starts_with(FORWARDED_PREFIX);
-    VARIABLES.contains(&name) || HUB_VARIABLES.contains(&name) || has_known_prefix && !name.contains(['=', '\0'])
+    let for_registries = schemes.contains("oci").then(|| own_variables(|variable| variable.is_for_registries));
+    let search_path = std::env::var(SEARCH_PATH).ok().filter(|_| schemes.into_iter().any(names_credential_program));
+    for_registries.into_iter().flatten().chain(search_path.map(|path| (SEARCH_PATH.to_owned(), path)))
 }
 
 /// This process's variables that bear on reading a source, with paths made absolute.
 pub fn credential_environment() -> BTreeMap<String, String> {
-    let variable = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-        let name = name.into_string().ok().filter(|name| is_passed_on(name))?;
-        let value = if PATH_VARIABLES.contains(&&*name) { absolute(value.as_ref())?.into() } else { value };
+    own_variables(|variable| !variable.is_for_registries).collect()
+}
+
+fn own_variables(is_wanted: fn(&&Variable) -> bool) -> impl Iterator<Item = (String, String)> {
+    std::env::vars_os().filter_map(move |(name, value)| {
+        let name = name.into_string().ok()?;
+        let is_path = Variable::named(&name).filter(is_wanted)?.kind == VariableKind::Path;
+        let value = if is_path { absolute(value.as_ref())?.into() } else { value };
         Some((name, value.into_string().ok()?))
-    };
-    std::env::vars_os().filter_map(variable).collect()
+    })
 }
 
 /// Python's libraries expand a `~` that a shell has left alone.

@@ -10,14 +10,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::identity::PATH_VARIABLES;
+use crate::source::VARIABLES;
 use crate::sys::by_descriptor;
 
 const TICKET_VARIABLE: &str = "KRB5CCNAME";
-/// These may hold paths too: several of them, or one after a type such as `FILE:`.
-const OTHER_VARIABLES: [&str; 7] =
-    ["HOME", TICKET_VARIABLE, "KRB5_CONFIG", "SSL_CERT_DIR", "DOCKER_CONFIG", "REGISTRY_AUTH_FILE", "XDG_RUNTIME_DIR"];
-/// What is read under the directories among those paths. A job may have mounted just one of these.
+/// What is read under the directories that variables name. A job may have mounted just one of these.
 const FILES_BENEATH: &[&str] = &[
     "/token",
     "/huggingface/token",
@@ -73,7 +70,8 @@ pub fn variables(root: &OwnedFd, uid: u32) -> Vec<(&'static str, OsString)> {
         let parts: Vec<String> = std::env::var(name).ok()?.split(':').map(|part| path_under(root, part)).collect();
         Some((name, parts.join(":").into()))
     };
-    let mut variables: Vec<_> = PATH_VARIABLES.into_iter().chain(OTHER_VARIABLES).filter_map(redirected).collect();
+    let mut variables: Vec<_> =
+        VARIABLES.iter().filter(|it| it.holds_paths()).filter_map(|it| redirected(it.name)).collect();
     let usual_ticket = format!("/tmp/krb5cc_{uid}");
     let own_ticket = path_under(root, &usual_ticket);
     if std::env::var_os(TICKET_VARIABLE).is_none() && own_ticket != usual_ticket && file_at(&own_ticket).is_some() {
