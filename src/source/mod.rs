@@ -16,6 +16,7 @@ mod original;
 mod programs;
 mod proxies;
 mod s3;
+mod schemes;
 mod selection;
 mod settings;
 pub mod uploading;
@@ -38,6 +39,7 @@ use url::Url;
 pub use self::http::{OriginId, as_batch};
 pub use self::local::{has_acl, has_node_layout};
 pub use self::proxies::proxy_variables;
+use self::schemes::Protocol;
 pub use self::settings::{Policy, Settings};
 pub use self::variables::{VARIABLES, Variable, VariableKind};
 use crate::error::{Fault, Result, printable};
@@ -207,15 +209,15 @@ fn not_a_directory(path: &str) -> Fault {
 fn read_only(purpose: Purpose) -> Fault {
     let verb = if purpose == Purpose::Staging { "staged on" } else { "written to" };
     Fault::other(format!("files cannot be {verb} a web server or a registry"))
-        .hint("Use a local path, or one of `file`, `hdfs`, `(s)webhdfs`, `s3`, `gs`, `abfs(s)` and `az`")
+        .hint(Protocol::hint(Protocol::is_writable))
 }
 
 /// Whether this user's settings name a program that issues the credentials for sources with this scheme.
 pub fn names_credential_program(scheme: &str) -> bool {
-    match scheme {
-        "s3" | "s3a" | "s3n" => s3::names_a_program(),
-        "abfs" | "abfss" | "az" => azure::names_a_program(),
-        "oci" => oci::names_a_program(),
+    match Protocol::of(scheme) {
+        Some(Protocol::S3) => s3::names_a_program(),
+        Some(Protocol::Azure) => azure::names_a_program(),
+        Some(Protocol::Registry) => oci::names_a_program(),
         _ => false,
     }
 }
@@ -255,9 +257,11 @@ impl Sources {
     /// `root` is the requester's root directory, where that is not the node's.
     pub fn open(&self, url: &Url, root: Option<Arc<OwnedFd>>) -> Result<Arc<dyn Source>> {
         self.settings.policy.check(url)?;
-        match url.scheme() {
-            "file" => Ok(Arc::new(local::Local::new(url, root, self.settings.clone())?)),
-            "http" | "https" => {
+        let scheme = url.scheme();
+        let unknown = || Fault::other(format!("the scheme `{scheme}` is not supported")).hint(Protocol::hint(|_| true));
+        match Protocol::of(scheme).ok_or_else(unknown)? {
+            Protocol::Local => Ok(Arc::new(local::Local::new(url, root, self.settings.clone())?)),
+            Protocol::Web => {
                 let mut web = self.web.lock();
                 if web.len() >= MAX_REMEMBERED_URLS {
                     web.clear();
@@ -265,18 +269,15 @@ impl Sources {
                 let new = || Arc::new(http::Http::new(url.clone(), self.clients.clone(), self.settings.clone()));
                 Ok(web.entry(url.clone()).or_insert_with(new).clone())
             }
-            "s3" | "s3a" | "s3n" => self.buckets.open(&s3::VENDOR, url),
-            "gs" => self.buckets.open(&gcs::VENDOR, url),
-            "abfs" | "abfss" | "az" => self.buckets.open(&azure::VENDOR, url),
-            "hf" => {
+            Protocol::S3 => self.buckets.open(&s3::VENDOR, url),
+            Protocol::Google => self.buckets.open(&gcs::VENDOR, url),
+            Protocol::Azure => self.buckets.open(&azure::VENDOR, url),
+            Protocol::Hub => {
                 Ok(Arc::new(hub::Hub::new(url, self.hub_targets.clone(), self.clients.clone(), self.settings.clone())?))
             }
-            "oci" => self.repositories.open(url, &self.settings, &self.clients),
-            "hdfs" => self.clusters.open(url, &self.settings),
-            "webhdfs" | "swebhdfs" => self.web_clusters.open(url, &self.settings, &self.clients),
-            scheme => Err(Fault::other(format!("the scheme `{scheme}` is not supported")).hint(
-                "Use a local path, or one of `file`, `http(s)`, `hdfs`, `(s)webhdfs`, `hf`, `oci`, `s3`, `gs`, `abfs(s)` and `az`",
-            )),
+            Protocol::Registry => self.repositories.open(url, &self.settings, &self.clients),
+            Protocol::Hdfs => self.clusters.open(url, &self.settings),
+            Protocol::WebHdfs => self.web_clusters.open(url, &self.settings, &self.clients),
         }
     }
 }
