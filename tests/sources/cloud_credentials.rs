@@ -7,18 +7,11 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde_json::{Value, json};
 
+use crate::cloud_mocks::Cloud;
 use crate::s3_mock::{Mock, Reply, Request};
 use crate::support::*;
 
 const SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
-
-/// A node, a store that takes any token but `revoked`, and the services that issue tokens.
-struct Cloud {
-    node: Node,
-    store: Mock,
-    metadata: Mock,
-    issuer: Mock,
-}
 
 fn issue(request: &Request) -> Reply {
     match request.target.rsplit('/').next().unwrap() {
@@ -36,7 +29,8 @@ fn issue(request: &Request) -> Reply {
 }
 
 impl Cloud {
-    fn start(config: &str) -> Option<Self> {
+    /// With a store that takes any token but `revoked`.
+    fn of_tokens(config: &str) -> Option<Self> {
         private_network().then_some(())?;
         let store = Mock::start(|request| match request.header("authorization") {
             "" | "Bearer revoked" => Reply::error(401, "AuthenticationRequired", ""),
@@ -91,27 +85,6 @@ impl Cloud {
         self.node.sh(&format!("sidefs run {options} --files az://container/f -- cat f"))
     }
 
-    /// The token with which the command read the object.
-    #[track_caller]
-    fn token_of(&self, command: &mut Command) -> String {
-        let before = self.store.seen().len();
-        assert_eq!(command.ok(), "data");
-        self.assert_discreet("");
-        let seen = self.store.seen();
-        seen[before..].iter().find_map(|it| it.header("authorization").strip_prefix("Bearer ")).unwrap().to_owned()
-    }
-
-    #[track_caller]
-    fn assert_refused(&self, command: &mut Command, words: &[&str]) {
-        self.assert_discreet(&command.fails(words).stderr);
-    }
-
-    #[track_caller]
-    fn assert_discreet(&self, message: &str) {
-        let shown = self.node.sh("cat cache/v1/node.log; sidefs cache list --json; sidefs status --json").ok();
-        assert!(!message.contains("hidden") && !shown.contains("hidden"), "{message}\n{shown}");
-    }
-
     fn last_form(&self) -> String {
         self.issuer.seen().pop().unwrap().body
     }
@@ -119,7 +92,7 @@ impl Cloud {
 
 #[test]
 fn google_takes_a_service_accounts_key_or_a_token() {
-    let (Some(cloud), true) = (Cloud::start(""), needs(&["openssl"])) else { return };
+    let (Some(cloud), true) = (Cloud::of_tokens(""), needs(&["openssl"])) else { return };
     let write_key = |key: String| {
         let file = json!({"type": "service_account", "client_email": "job@project", "private_key_id": "1", "private_key": key});
         cloud.node.write("key.json", file.to_string());
@@ -145,7 +118,7 @@ fn google_takes_a_service_accounts_key_or_a_token() {
 
 #[test]
 fn google_takes_the_logins_that_gcloud_left() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_tokens("") else { return };
     let sign_in = |file: &str, token: &str| {
         let login = json!({"type": "authorized_user", "refresh_token": token, "token_uri": cloud.issuer.endpoint});
         cloud.node.write(&format!(".config/gcloud/{file}"), login.to_string());
@@ -163,7 +136,7 @@ fn google_takes_the_logins_that_gcloud_left() {
 
 #[test]
 fn google_exchanges_a_token_from_a_file() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_tokens("") else { return };
     let mut account = cloud.federated(json!({"file": cloud.node.path("token")}));
     let mut run = cloud.google_with(&account);
     cloud.assert_refused(&mut run, &["`//iam/pool` in `GOOGLE_APPLICATION_CREDENTIALS`", "No such file"]);
@@ -193,7 +166,7 @@ fn google_exchanges_a_token_from_a_file() {
 
 #[test]
 fn google_finds_the_token_among_the_mounts_that_hold_its_credentials() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_tokens("") else { return };
     let run = cloud.google_with(&cloud.federated(json!({"file": cloud.node.path("pod/token")})));
     let script =
         "mkdir pod; mount -t tmpfs tmpfs pod; cp google/key.json pod; echo hidden-pod > pod/token; exec \"$@\"";
@@ -205,7 +178,7 @@ fn google_finds_the_token_among_the_mounts_that_hold_its_credentials() {
 
 #[test]
 fn google_exchanges_a_token_from_a_url_that_the_node_allows() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_tokens("") else { return };
     let from = |cloud: &Cloud, field: &str| {
         let format = json!({"type": "json", "subject_token_field_name": field});
         let source = json!({"url": cloud.metadata.endpoint, "headers": {"Metadata": "True"}, "format": format});
@@ -222,14 +195,14 @@ fn google_exchanges_a_token_from_a_url_that_the_node_allows() {
         |server: &Mock| proxy.seen().iter().any(|it| it.target.starts_with(&format!("{}/", server.endpoint)));
     assert!(has_asked(&cloud.issuer) && !has_asked(&cloud.metadata));
 
-    let Some(cloud) = Cloud::start("allowed_prefixes = ['gs://bucket/']") else { return };
+    let Some(cloud) = Cloud::of_tokens("allowed_prefixes = ['gs://bucket/']") else { return };
     cloud.assert_refused(&mut from(&cloud, "access_token"), &["`credential_source`", "`allowed_prefixes`"]);
     assert!(cloud.metadata.seen().is_empty());
 }
 
 #[test]
 fn google_impersonates_a_service_account() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_tokens("") else { return };
     cloud.node.write("token", "hidden-jwt");
     let login = json!({"type": "authorized_user", "refresh_token": "hidden", "token_uri": cloud.issuer.endpoint});
     let of_user =
@@ -248,7 +221,7 @@ fn google_impersonates_a_service_account() {
 
 #[test]
 fn googles_other_kinds_of_credentials_are_refused_by_name() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_tokens("") else { return };
     let aws = cloud.federated(json!({"environment_id": "aws1", "url": cloud.metadata.endpoint}));
     let program = cloud.federated(json!({"executable": {"command": "/bin/true"}}));
     let kinds = [
@@ -265,7 +238,7 @@ fn googles_other_kinds_of_credentials_are_refused_by_name() {
 
 #[test]
 fn azure_takes_an_applications_secret_or_federated_token() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_tokens("") else { return };
     let run = |name: &str, value: &str| {
         let mut run = cloud.azure("");
         run.envs([("AZURE_TENANT_ID", "tenant"), ("AZURE_CLIENT_ID", "app"), (name, value)]);
@@ -296,7 +269,7 @@ fn azure_takes_an_applications_secret_or_federated_token() {
 
 #[test]
 fn azure_asks_its_cli_if_that_is_signed_in() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_tokens("") else { return };
     cloud.node.write(".azure/azureProfile.json", "\u{feff}{\"subscriptions\": [{\"user\": {}}]}");
     let install = |script: &str| {
         cloud.node.sh("printf '#!/bin/sh\\n%s' \"$0\" > bin/az; chmod +x bin/az").arg(script).ok();
@@ -310,7 +283,7 @@ fn azure_asks_its_cli_if_that_is_signed_in() {
 #[test]
 fn the_machines_identity_is_lent_only_where_the_node_allows_it() {
     for config in ["", "instance_credentials = true"] {
-        let Some(cloud) = Cloud::start(config) else { return };
+        let Some(cloud) = Cloud::of_tokens(config) else { return };
         let mut in_app_service = cloud.azure("");
         in_app_service.envs([("IDENTITY_ENDPOINT", &*cloud.metadata.endpoint), ("IDENTITY_HEADER", "hidden-header")]);
         let by_hadoop = "-D fs.azure.account.auth.type=OAuth -D fs.azure.account.oauth.provider.type=MsiTokenProvider";
@@ -344,7 +317,7 @@ fn name_programs(node: &Node) {
 
 #[test]
 fn a_shared_node_runs_no_program_for_a_requester_with_other_mounts_or_another_network() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_tokens("") else { return };
     let server = Mock::start(|_| Reply::error(401, "", "").with("WWW-Authenticate", "Basic realm=\"r\""));
     name_programs(&cloud.node);
     let artifact = format!("{}/m:1", server.endpoint.replace("http", "oci"));
@@ -362,7 +335,7 @@ fn a_shared_node_runs_no_program_for_a_requester_with_other_mounts_or_another_ne
 
 #[test]
 fn a_worker_gets_a_path_only_for_a_program_and_not_at_its_start() {
-    let Some(cloud) = Cloud::start("instance_credentials = true") else { return };
+    let Some(cloud) = Cloud::of_tokens("instance_credentials = true") else { return };
     name_programs(&cloud.node);
     // A worker keeps its token, so each token stands for one worker.
     let run = format!("sidefs run -D fs.gs.storage.root.url={} --files gs://bucket/f -- cat f", cloud.store.endpoint);
@@ -376,7 +349,7 @@ fn a_worker_gets_a_path_only_for_a_program_and_not_at_its_start() {
 
 #[test]
 fn a_container_cannot_pose_as_the_host_of_another() {
-    let Some(cloud) = Cloud::start("allowed_prefixes = ['abfs://account/']") else { return };
+    let Some(cloud) = Cloud::of_tokens("allowed_prefixes = ['abfs://account/']") else { return };
     let read = |uri: &str| {
         let mut run = cloud.node.sh(&format!("sidefs run --files {uri} -- cat f"));
         run.env("AZURE_STORAGE_KEY", "a2V5");
@@ -398,7 +371,7 @@ fn no_protocol_reaches_a_link_local_address_unless_the_node_lends_its_role() {
     let files = Sandbox::new();
     files.write("hosts", format!("127.0.0.1 localhost\n{ADDRESS} near.test\n"));
     files.sh("mount --bind hosts /etc/hosts").ok();
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_tokens("") else { return };
     files.sh(&format!("ip address add {ADDRESS}/32 dev lo")).ok();
     let near = Mock::start_at(ADDRESS, |_| Reply::object("data"));
     let (literal, named) = (&near.endpoint, near.endpoint.replace(ADDRESS, "near.test"));

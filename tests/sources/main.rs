@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod cloud_credentials;
+mod cloud_mocks;
 mod cloud_tests;
 mod conformance;
 mod emulators;

@@ -7,6 +7,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
+use crate::cloud_mocks::Cloud;
 use crate::hadoop_cluster::Hadoop;
 use crate::s3_mock::{Mock, Reply, Request};
 use crate::s3_server::{ACCESS_KEY, S3Server, SECRET_KEY};
@@ -16,17 +17,6 @@ const CAT: &str = "sidefs run --files s3://bucket/f -- cat f";
 const ROLE: &str = "arn:aws:iam::123456789012:role/reader";
 const LATER: &str = "2100-01-01T00:00:00Z";
 const ALLOWED: &str = "instance_credentials = true";
-
-/// A node, a store that takes only tokens that begin with `hidden`, and all the services that issue them.
-struct Cloud {
-    node: Node,
-    store: Mock,
-    metadata: Mock,
-    /// STS and the portal of single sign-on.
-    issuer: Mock,
-    /// How many more requests the issuer fails.
-    failures: Arc<AtomicU32>,
-}
 
 fn json_keys(id: &str, secret: &str, token: &str, end: &str) -> String {
     format!(
@@ -80,25 +70,22 @@ fn sandbox_with(store: &str, metadata: &Mock) -> Sandbox {
 }
 
 impl Cloud {
-    fn start(config: &str) -> Option<Self> {
+    fn of_aws(config: &str) -> Option<Self> {
+        Self::of_aws_with(config, issue)
+    }
+
+    /// With a store that takes only tokens that begin with `hidden`. `issue` answers for STS and for single sign-on.
+    fn of_aws_with(config: &str, issue: impl Fn(&Request) -> Reply + Send + 'static) -> Option<Self> {
         private_network().then_some(())?;
         let store = Mock::start(|request| match request.header("x-amz-security-token") {
             token if token.starts_with("hidden") || request.target.ends_with("/open") => Reply::object("data"),
             _ => Reply::error(403, "AccessDenied", ""),
         });
-        let failures = Arc::new(AtomicU32::new(0));
-        let left = failures.clone();
-        let issuer = Mock::start(move |request| match left.load(SeqCst) {
-            0 => issue(request),
-            _ => {
-                left.fetch_sub(1, SeqCst);
-                Reply::error(503, "Busy", "")
-            }
-        });
+        let issuer = Mock::start(issue);
         let metadata = metadata_service(json_keys("machine", "s", "hidden-machine", LATER));
         let mut sandbox = sandbox_with(&store.endpoint, &metadata);
         sandbox.environment.push(("AWS_ENDPOINT_URL".into(), issuer.endpoint.clone()));
-        Some(Self { node: Node::start_in(sandbox, config), store, metadata, issuer, failures })
+        Some(Self { node: Node::start_in(sandbox, config), store, metadata, issuer })
     }
 
     fn with_profile(&self, settings: &str) -> Command {
@@ -106,31 +93,11 @@ impl Cloud {
         self.node.write(".aws/config", format!("{base}[default]\ns3 =\n  addressing_style = path\n{settings}\n"));
         self.node.sh(CAT)
     }
-
-    /// The token with which the command read the object.
-    #[track_caller]
-    fn token_of(&self, command: &mut Command) -> String {
-        assert_eq!(command.ok(), "data");
-        self.assert_discreet("");
-        let mut tokens = self.store.seen().into_iter().map(|it| it.header("x-amz-security-token").to_owned());
-        tokens.rfind(|token| !token.is_empty()).unwrap()
-    }
-
-    #[track_caller]
-    fn assert_refused(&self, command: &mut Command, words: &[&str]) {
-        self.assert_discreet(&command.fails(words).stderr);
-    }
-
-    #[track_caller]
-    fn assert_discreet(&self, message: &str) {
-        let shown = self.node.sh("cat cache/v1/node.log; sidefs cache list --json; sidefs status --json").ok();
-        assert!(!message.contains("hidden") && !shown.contains("hidden"), "{message}\n{shown}");
-    }
 }
 
 #[test]
 fn a_role_is_assumed_from_a_profile_or_from_hadoops_properties() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_aws("") else { return };
     let mut run = cloud.with_profile(&format!("role_arn = {ROLE}\nsource_profile = base\nexternal_id = outer"));
     assert_eq!(cloud.token_of(&mut run), "hidden-AssumeRole");
     let [asked] = &cloud.issuer.seen()[..] else { panic!("{:?}", cloud.issuer.seen()) };
@@ -155,21 +122,30 @@ fn a_role_is_assumed_from_a_profile_or_from_hadoops_properties() {
 
 #[test]
 fn a_web_identity_is_exchanged_and_an_outage_is_no_refusal() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let failures = Arc::new(AtomicU32::new(0));
+    let left = failures.clone();
+    let issuer = move |request: &Request| match left.load(SeqCst) {
+        0 => issue(request),
+        _ => {
+            left.fetch_sub(1, SeqCst);
+            Reply::error(503, "Busy", "")
+        }
+    };
+    let Some(cloud) = Cloud::of_aws_with("", issuer) else { return };
     let mut run = cloud.node.sh(CAT);
     run.envs([("AWS_ROLE_ARN", ROLE), ("AWS_WEB_IDENTITY_TOKEN_FILE", "token")]);
     cloud.assert_refused(&mut run, &[ROLE, "AWS_WEB_IDENTITY_TOKEN_FILE", "No such file"]);
     cloud.node.write("token", "hidden-jwt");
-    cloud.failures.store(u32::MAX, SeqCst);
+    failures.store(u32::MAX, SeqCst);
     cloud.assert_refused(&mut run, &["it failed (HTTP 503"]);
-    cloud.failures.store(2, SeqCst);
+    failures.store(2, SeqCst);
     assert_eq!(cloud.token_of(&mut run), "hidden-AssumeRoleWithWebIdentity");
     assert!(cloud.issuer.seen().pop().unwrap().body.contains("WebIdentityToken=hidden-jwt"));
 }
 
 #[test]
 fn single_sign_on_uses_the_token_that_the_aws_cli_left() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_aws("") else { return };
     let mut run = cloud.with_profile(
         "sso_session = work\nsso_account_id = 123456789012\nsso_role_name = Reader\n\
          [sso-session work]\nsso_region = eu-west-1\nsso_start_url = http://127.0.0.1/start",
@@ -191,7 +167,7 @@ fn single_sign_on_uses_the_token_that_the_aws_cli_left() {
 
 #[test]
 fn a_credential_process_runs_as_its_user_from_their_path() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_aws("") else { return };
     let alice = |script: &str| cloud.node.sh_as(User::ALICE, &format!("PATH=$PATH:$HOME/tools; {script}"));
     let install = |script: &str| {
         alice(
@@ -212,7 +188,7 @@ fn a_credential_process_runs_as_its_user_from_their_path() {
 
 #[test]
 fn a_role_is_assumed_with_what_a_credential_process_prints() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_aws("") else { return };
     cloud.node.write("keys", json_keys("vended", "s", "hidden-process", LATER));
     let program = "[profile vendor]\ncredential_process = cat $HOME/keys";
     let mut run = cloud.with_profile(&format!("role_arn = {ROLE}\nsource_profile = vendor\n{program}"));
@@ -224,7 +200,7 @@ fn a_role_is_assumed_with_what_a_credential_process_prints() {
 
 #[test]
 fn a_commands_credential_process_has_neither_its_input_nor_its_directory() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_aws("") else { return };
     cloud.with_profile("credential_process = cat; pwd > $HOME/ran");
     let outcome = cloud.node.sh("echo input | { sidefs run --output s3://bucket/out -- true || true; cat; }").run();
     assert_eq!((&*outcome.stdout, &*cloud.node.sh("cat ran").ok()), ("input\n", "/"));
@@ -276,7 +252,7 @@ fn ways_to_a_role(cloud: &Cloud, test: impl Fn(&mut Command)) {
 
 #[test]
 fn a_shared_node_lends_its_role_to_nobody_by_default() {
-    let Some(cloud) = Cloud::start("") else { return };
+    let Some(cloud) = Cloud::of_aws("") else { return };
     ways_to_a_role(&cloud, |run| cloud.assert_refused(run, &["`instance_credentials` is off"]));
     assert!(cloud.metadata.seen().is_empty() && cloud.issuer.seen().is_empty());
 }
@@ -305,7 +281,7 @@ fn a_kms_that_redirects_to_the_machines_role_gets_none_of_it_shown() {
 
 #[test]
 fn a_shared_node_lends_its_role_where_its_administrator_says_so() {
-    let Some(cloud) = Cloud::start(ALLOWED) else { return };
+    let Some(cloud) = Cloud::of_aws(ALLOWED) else { return };
     cloud.assert_refused(cloud.node.sh(CAT).env("AWS_EC2_METADATA_DISABLED", "true"), &["AWS_EC2_METADATA_DISABLED"]);
     assert!(cloud.metadata.seen().is_empty());
     // The store is also the proxy here, and must never be asked for the role.
@@ -321,13 +297,7 @@ fn a_personal_node_reads_and_writes_with_the_machines_role_unless_its_config_for
     let Some(server) = private_network().then(S3Server::own).flatten() else { return };
     server.public().put("open", "anyone's");
     let metadata = metadata_service(json_keys(ACCESS_KEY, SECRET_KEY, "", LATER));
-    let run = |config: &str, script: &str| {
-        let sandbox = sandbox_with(&server.endpoint, &metadata);
-        sandbox.write("own.toml", format!("idle_exit = '1s'\n{config}"));
-        let outcome = sandbox.sh(script).envs([("SIDEFS_CONFIG", "own.toml"), ("SIDEFS_CACHE_DIR", "cache")]).run();
-        eventually("the node leaves", || sandbox.sh("flock -n cache/v1/lock true").run().code == 0);
-        outcome
-    };
+    let run = |config, script: &str| on_personal_node_with(config, &sandbox_with(&server.endpoint, &metadata), script);
     let both =
         "sidefs run --output s3://private/role -- sh -c 'echo 1 > f'; sidefs run --files s3://private/role/f -- cat f";
     run("instance_credentials = false", both).says(&["`instance_credentials` is off"]);
@@ -346,7 +316,11 @@ fn a_personal_node_reads_and_writes_with_the_machines_role_unless_its_config_for
 
 /// Runs `script` with a personal node that has no settings but a short life.
 fn on_personal_node(sandbox: &Sandbox, script: &str) -> Outcome {
-    sandbox.write("own.toml", "idle_exit = '1s'");
+    on_personal_node_with("", sandbox, script)
+}
+
+fn on_personal_node_with(config: &str, sandbox: &Sandbox, script: &str) -> Outcome {
+    sandbox.write("own.toml", format!("idle_exit = '1s'\n{config}"));
     let outcome = sandbox.sh(script).envs([("SIDEFS_CONFIG", "own.toml"), ("SIDEFS_CACHE_DIR", "cache")]).run();
     eventually("the node leaves", || sandbox.sh("flock -n cache/v1/lock true").run().code == 0);
     outcome
