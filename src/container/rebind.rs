@@ -50,15 +50,15 @@ impl Containers {
             bound: Timestamp::now(),
             ..old.clone()
         };
-        let kept_in = format!("{}.{}", &old.id[..old.id.len().min(190)], text::random_id::<3>()?);
+        let kept_in = self.unused_id_like(&old.id)?;
         let claim = self.shares.claim(container.uid, &record.entries);
         claim.check(&self.cache, &container.disk)?;
-        let draft = Draft::build(&container.disk, &record)?;
-        // A crash may leave the old directory under either name, so both records have its loss for now.
-        let recovered = old.loss.as_ref().map(|_| old.keeping_output_as(draft.recovered_id()));
-        recovered.iter().chain([&record]).try_for_each(|record| record.save(&container.disk))?;
-        if let Err(fault) = draft.exchange(&container.directory()) {
+        let (draft, kept) = (Draft::build_as(&container.disk, &record, &kept_in)?, old.keeping_output_as(kept_in));
+        // A crash may leave the old directory under either id, so both records have its loss for now.
+        let saved = [&kept, &record].into_iter().try_for_each(|record| record.save(&container.disk));
+        if let Err(fault) = saved.and_then(|()| draft.exchange(&container.directory())) {
             let _ = old.save(&container.disk);
+            kept.delete(&container.disk);
             return Err(fault);
         }
         (self.invalidate)(&container.id, true);
@@ -81,22 +81,26 @@ impl Containers {
 
         let found = if policy == Leftovers::Discard { Ok(Vec::new()) } else { workdir::leftovers(draft.path(), &old) };
         let loss = old.loss.clone();
-        let mut ending = Ending { before, kept_in: kept_in.clone(), leftovers: Vec::new(), lingers: false, loss };
-        let forget_recovered = || recovered.iter().for_each(|record| record.delete(&container.disk));
+        let mut ending = Ending { before, kept_in: kept.id.clone(), leftovers: Vec::new(), lingers: false, loss };
         if found.as_ref().is_ok_and(Vec::is_empty) {
-            forget_recovered();
+            drop(draft);
+            kept.delete(&container.disk);
             return Ok((ending, None));
         }
-        let record = old.keeping_output_as(kept_in);
-        let keeper = Container::new(record.clone(), container.disk.clone(), Vec::new(), Vec::new(), None);
-        // The output is kept even if its record cannot be.
-        let saved = record.save(&keeper.disk);
+        let keeper = Container::new(kept, container.disk.clone(), Vec::new(), Vec::new(), None);
         draft.publish(&keeper.directory())?;
         self.all.lock().insert(keeper.id.clone(), keeper.clone());
-        forget_recovered();
-        saved?;
         ending.leftovers = found?;
         Ok((ending, Some(workdir::open(rustix::fs::CWD, keeper.directory())?)))
+    }
+
+    fn unused_id_like(&self, id: &str) -> Result<String> {
+        loop {
+            let candidate = format!("{}.{}", &id[..id.len().min(190)], text::random_id::<3>()?);
+            if self.get(&candidate).is_none() {
+                return Ok(candidate);
+            }
+        }
     }
 
     /// Lets go of replaced resources once the kernel has forgotten them, which it does when nothing has them open.

@@ -34,22 +34,31 @@ impl Draft {
     }
 
     pub fn build(disk: &Disk, record: &Record) -> Result<Self> {
-        let draft = Self::at(disk, RECOVERED)?;
+        Self::at(disk, RECOVERED)?.fill(record)
+    }
+
+    /// If a crash leaves this one, it becomes the container `id`.
+    pub fn build_as(disk: &Disk, record: &Record, id: &str) -> Result<Self> {
+        // With one dot, an id could make the name begin as that of a discarded directory does.
+        Self { path: disk.scratch().join(format!("..{id}")), kept: false }.fill(record)
+    }
+
+    fn fill(self, record: &Record) -> Result<Self> {
         let (uid, gid) = (record.identity.uid, record.identity.gid);
         let others = rustix::process::geteuid().is_root() && (uid, gid) != (0, 0);
         let hand_over = |path: &Path| if others { lchown(path, Some(uid), Some(gid)) } else { Ok(()) };
         let mut made = HashSet::new();
         for directory in [""].into_iter().chain(record.entries.iter().flat_map(|entry| name::parents(&entry.name))) {
             if made.insert(directory) {
-                DirBuilder::new().mode(0o700).create(draft.path.join(directory))?;
-                hand_over(&draft.path.join(directory))?;
+                DirBuilder::new().mode(0o700).create(self.path.join(directory))?;
+                hand_over(&self.path.join(directory))?;
             }
         }
         for entry in &record.entries {
-            symlink(record.mount.join(&entry.path), draft.path.join(&entry.name))?;
-            hand_over(&draft.path.join(&entry.name))?;
+            symlink(record.mount.join(&entry.path), self.path.join(&entry.name))?;
+            hand_over(&self.path.join(&entry.name))?;
         }
-        Ok(draft)
+        Ok(self)
     }
 
     /// Takes a working directory out of the mount. After a crash, any output in it is kept unless it was `unwanted`.
@@ -63,11 +72,6 @@ impl Draft {
         &self.path
     }
 
-    /// The id of the container that it becomes if a crash leaves it.
-    pub fn recovered_id(&self) -> String {
-        self.path.file_name().unwrap_or_default().to_string_lossy().trim_start_matches('.').to_owned()
-    }
-
     pub fn publish(mut self, directory: &Path) -> Result<()> {
         // If this fails, the next start finds the directory and keeps any output in it.
         self.kept = true;
@@ -77,12 +81,13 @@ impl Draft {
     /// Afterwards the draft holds what `directory` did.
     pub fn exchange(&self, directory: &Path) -> Result<()> {
         match rustix::fs::renameat_with(CWD, &self.path, CWD, directory, RenameFlags::EXCHANGE) {
-            // NFS cannot exchange.
+            // NFS cannot exchange. What `directory` held still has only these two names, which records describe.
             Err(rustix::io::Errno::INVAL) => {
-                let aside = self.path.with_added_extension("old");
-                std::fs::rename(directory, &aside)?;
-                std::fs::rename(&self.path, directory)?;
-                Ok(std::fs::rename(aside, &self.path)?)
+                let aside = self.path.with_added_extension("new");
+                std::fs::rename(&self.path, &aside)?;
+                std::fs::rename(directory, &self.path)?;
+                // The draft is deleted after a failure, so the output must not stay in it.
+                Ok(std::fs::rename(aside, directory).inspect_err(|_| drop(std::fs::rename(&self.path, directory)))?)
             }
             result => Ok(result?),
         }

@@ -554,7 +554,7 @@ fn output_that_a_crash_in_a_rebind_leaves_behind_keeps_its_loss() {
     node.sh(&format!("kill -STOP {supervisor}")).ok();
     let mut rebind = node.sh_as(ALICE, "sidefs container rebind c --discard 2> /dev/null").spawn().unwrap();
     eventually("the directories are exchanged", || !node.path("cache/v1/scratch/c/big").exists());
-    let id = node.sh("ls -A cache/v1/scratch | grep -o 'recovered-.*'").ok();
+    let id = node.sh("ls -A cache/v1/scratch | grep -o 'c[.].*'").ok();
     node.sh(&format!("kill -KILL {server} {}; kill -CONT {supervisor}", rebind.id())).ok();
     rebind.wait().unwrap();
     node.sh_as(ALICE, &format!("sidefs container remove {id} --output $HOME/out")).fails(&["is not whole", "was lost"]);
