@@ -47,7 +47,8 @@ pub type Probed = (Probe, String);
 
 pub fn key(declaration: &Declaration, namespace: &Namespace, (probe, location): &Probed) -> Result<String> {
     let Declaration { uri, kind, pattern, pin, .. } = declaration;
-    text::fingerprint(&(namespace, &uri.url, location, kind, pattern, &pin.sha256, &probe.version))
+    let version = Version { doubt: Default::default(), ..probe.version.clone() };
+    text::fingerprint(&(namespace, &uri.url, location, kind, pattern, &pin.sha256, version))
 }
 
 impl Cache {

@@ -19,4 +19,4 @@ pub use list::split_list;
 pub use uri::{
     Uri, child_url, decode_path, encode_name, has_login, is_under, is_web, redacted, sibling_url, source_name,
 };
-pub use version::{Pin, Version, check_digest};
+pub use version::{Doubt, Pin, Version, check_digest};

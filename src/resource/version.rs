@@ -10,7 +10,7 @@ use crate::error::{Cause, Fault, Result};
 const STATED_SHA256: &str = ", stated sha256 ";
 
 /// Everything that a source tells of its identity.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Eq, Serialize, Deserialize)]
 pub struct Version {
     pub size: Option<u64>,
     pub mtime: Option<Timestamp>,
@@ -19,6 +19,34 @@ pub struct Version {
     pub etag: Option<String>,
     /// Identity that only this node can compare: inode and ctime, or a digest of a directory's listing.
     pub stamp: Option<String>,
+    /// It depends on when the source was asked, so it is no part of the identity.
+    #[serde(default, skip_serializing_if = "Doubt::is_none")]
+    pub doubt: Doubt,
+}
+
+/// Which of a web file's validators may be noise, because its time was the present when it was pinned.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Doubt {
+    #[default]
+    None,
+    /// A strong ETag was stated twice, and stands in for the time.
+    Time,
+    All,
+}
+
+impl Doubt {
+    fn is_none(&self) -> bool {
+        *self == Self::None
+    }
+}
+
+impl PartialEq for Version {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { size, mtime, whole_seconds, etag, stamp, doubt: _ } = self;
+        (size, mtime, whole_seconds, etag, stamp)
+            == (&other.size, &other.mtime, &other.whole_seconds, &other.etag, &other.stamp)
+    }
 }
 
 /// The version that a job was submitted with. Whatever is absent is not checked.
@@ -68,8 +96,9 @@ impl Version {
     pub fn check_pin(&self, pin: &Pin) -> Result<()> {
         let precision = if self.whole_seconds { 1000 } else { 1 };
         let rounded = |milliseconds: i64| milliseconds.div_euclid(precision);
+        let mtime_ms = pin.mtime_ms.filter(|_| self.doubt != Doubt::Time || pin.etag.is_none());
         let same = agree(pin.size, self.size)
-            && pin.mtime_ms.is_none_or(|pinned| Some(rounded(pinned)) == self.mtime_ms().map(rounded))
+            && mtime_ms.is_none_or(|pinned| Some(rounded(pinned)) == self.mtime_ms().map(rounded))
             && pin.etag.as_deref().is_none_or(|pinned| Some(bare_etag(pinned)) == self.etag.as_deref().map(bare_etag));
         if same { Ok(()) } else { Err(changed(pin, self)) }
     }

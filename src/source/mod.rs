@@ -42,8 +42,8 @@ pub use self::proxies::proxy_variables;
 use self::schemes::Protocol;
 pub use self::settings::{Policy, Settings};
 pub use self::variables::{VARIABLES, Variable, VariableKind};
-use crate::error::{Fault, Result, printable};
-use crate::resource::{Version, Visibility};
+use crate::error::{Cause, Fault, Result, printable};
+use crate::resource::{Pin, Version, Visibility};
 
 pub const MAX_LISTED: usize = 500_000;
 const MAX_REMEMBERED_URLS: usize = 4096;
@@ -125,6 +125,11 @@ pub trait Source: Send + Sync {
         self.probe().await
     }
 
+    /// As [`Self::probe_for`]. A source with replicas prefers one that has the pinned version.
+    async fn probe_pinned(&self, visibility: Option<Visibility>, _pin: &Pin) -> Result<Probe> {
+        self.probe_for(visibility).await
+    }
+
     /// Opens a connection to the source's host and closes it, which shows that this user may reach it.
     async fn reach(&self) -> Result<()> {
         Err(Fault::other("this kind of source has no host of its own"))
@@ -200,6 +205,21 @@ impl Purpose {
 /// What [`Source::create`] fails with if the name is taken. Callers may compare a fault with it.
 pub fn already_exists() -> Fault {
     Fault::other("it already exists")
+}
+
+/// What [`Source::read`] and [`Source::confirm`] fail with if the pinned version still stands, but validators cannot
+/// show that a response is of it. Callers may compare a fault with it.
+pub fn unproven() -> Fault {
+    Cause::Changed.fault("the server gives the file other validators than the pinned ones")
+}
+
+/// As [`unproven`], where validators do not even show that the pinned version stands.
+pub fn noise() -> Fault {
+    Cause::Changed.fault("the server gives the file ever new validators")
+}
+
+pub fn is_doubt(fault: &Fault) -> bool {
+    *fault == unproven() || *fault == noise()
 }
 
 fn not_a_directory(path: &str) -> Fault {

@@ -101,6 +101,8 @@ impl Listing {
                     url,
                     version: item.version,
                     has_digest: false,
+                    proves_itself: false,
+                    takes_noise: false,
                     base: place.start,
                     ranges: vec![wanted],
                 });

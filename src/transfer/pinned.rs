@@ -5,8 +5,8 @@ use std::ops::Range;
 use url::Url;
 
 use super::{Listing, StoredListing};
-use crate::error::{Cause, Result};
-use crate::resource::Version;
+use crate::error::{Cause, Fault, Result};
+use crate::resource::{Version, is_web};
 use crate::scheduler::Shape;
 use crate::worker::Part;
 
@@ -33,12 +33,17 @@ impl PinnedSource {
         !self.validated || self.sha256.is_some()
     }
 
+    /// Whether its proof rests on a web server's validators, which may turn out to prove nothing.
+    pub(super) fn may_be_in_doubt(&self) -> bool {
+        is_web(&self.url) && self.sha256.is_none()
+    }
+
     /// Fails if a second copy might differ from the one that readers have seen.
     pub fn check_repeatable(&self) -> Result<()> {
         if self.validated || self.sha256.is_some() {
             return Ok(());
         }
-        Err(Cause::Changed.fault("its cached copy was lost, and the source cannot prove that it is still the same"))
+        Err(lost())
     }
 
     /// How it can be cut into requests, as far as that is known without a listing.
@@ -53,6 +58,8 @@ impl PinnedSource {
                 url: self.url.clone(),
                 version: self.version.clone(),
                 has_digest: self.sha256.is_some(),
+                proves_itself: false,
+                takes_noise: false,
                 base: 0,
                 ranges: ranges.into(),
             }]);
@@ -60,4 +67,8 @@ impl PinnedSource {
         let parts = ranges.iter().map(|range| listing.parts(&self.url, range)).collect::<Result<Vec<_>>>()?;
         Ok(parts.into_iter().flatten().collect())
     }
+}
+
+pub(super) fn lost() -> Fault {
+    Cause::Changed.fault("its cached copy was lost, and the source cannot prove that it is still the same")
 }

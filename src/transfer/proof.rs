@@ -6,6 +6,7 @@ use super::RemoteFile;
 use crate::error::{Cause, Result};
 use crate::resource::check_digest;
 use crate::retry::{retrying, retrying_for};
+use crate::source::is_doubt;
 use crate::store::Level;
 use crate::worker::{Access, Call, Job, Outcome, Work};
 
@@ -17,11 +18,14 @@ pub async fn prove(file: &Arc<RemoteFile>) -> Result<()> {
             let Some(actual) = retrying(|| digest(file)).await? else { return Ok(()) };
             if actual != *expected {
                 // A source that has changed is the better explanation.
-                confirm(file).await?;
+                file.confirm().await?;
             }
             check_digest(expected, &actual)?;
         }
-        None => confirm(file).await?,
+        None => match confirm(file).await {
+            Err(fault) if is_doubt(&fault) => return file.fetch_with_own_proof().await,
+            result => result?,
+        },
     }
     match file.cached.on_disk(move |cached| cached.prove(generation, &pieces)).await {
         // The cache file was replaced, and whoever still waits has its bytes fetched again.

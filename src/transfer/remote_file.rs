@@ -14,13 +14,15 @@ use tokio::sync::oneshot;
 
 use super::dispatcher::{DemandGuard, FillPause, Grant, Registration};
 use super::fetcher::witness_of;
+use super::pinned::lost;
 use super::request::{Ending, Transfer};
 use super::{FetchContext, Fetcher, Measurement, PinnedSource, proof};
 use crate::error::{Cause, Fault, Result};
 use crate::prefetch::{Scorecard, Stage};
 use crate::scheduler::{Demand, Reader, Scheduler, Shape};
+use crate::source::{is_doubt, noise};
 use crate::store::{Generation, Level, SparseFile};
-use crate::worker::Access;
+use crate::worker::{Access, Part};
 
 /// With no reader waiting, written bytes are proved this often. They would all be lost if the source changed first.
 const PROOF_INTERVAL: Duration = Duration::from_secs(1);
@@ -64,6 +66,10 @@ struct Activity {
     /// Nothing is fetched or proved unless a task waits for it.
     is_suspended: bool,
     was_whole: bool,
+    /// Asking the source afterwards has not been enough, so each request proves its own bytes.
+    needs_own_proof: bool,
+    /// Its validators have turned out to be noise, so it is fetched only once, like a source without any.
+    has_noise: bool,
 }
 
 impl RemoteFile {
@@ -74,7 +80,8 @@ impl RemoteFile {
         fetcher: Arc<Fetcher>,
         context: Arc<dyn FetchContext>,
     ) -> Arc<Self> {
-        let was_served = || source.check_repeatable().is_err() && cached.marker(SERVED).try_exists().unwrap_or(true);
+        let may_be_single = source.check_repeatable().is_err() || source.may_be_in_doubt();
+        let was_served = || may_be_single && cached.marker(SERVED).try_exists().unwrap_or(true);
         let state = Activity {
             waiters: Vec::new(),
             fill: None,
@@ -85,6 +92,8 @@ impl RemoteFile {
             fault: None,
             is_suspended: false,
             was_whole: cached.is_whole() || was_served(),
+            needs_own_proof: false,
+            has_noise: false,
         };
         let file = Arc::new_cyclic(|file: &Weak<Self>| {
             let file = file.clone();
@@ -111,12 +120,60 @@ impl RemoteFile {
 
     /// Tells later servers not to fetch a second copy, which might differ from the one that readers have seen.
     pub fn store_was_whole(&self) {
-        if self.source.check_repeatable().is_err()
+        if self.is_fetched_once()
             && (self.cached.is_whole() || self.state.lock().was_whole)
             && let Err(error) = fs_err::File::create(self.cached.marker(SERVED))
         {
             tracing::warn!(%error, "cannot note that a source has been served");
         }
+    }
+
+    fn is_fetched_once(&self) -> bool {
+        self.source.check_repeatable().is_err() || self.state.lock().has_noise
+    }
+
+    async fn store_if_served(self: &Arc<Self>) {
+        if self.is_fetched_once() {
+            let file = self.clone();
+            let store = move |_: &_| {
+                file.store_was_whole();
+                Ok(())
+            };
+            let _ = self.cached.on_disk(store).await;
+        }
+    }
+
+    /// Tells a worker what the source's validators have been worth so far.
+    pub(super) fn state_doubts(&self, part: &mut Part) {
+        if self.source.may_be_in_doubt() {
+            let state = self.state.lock();
+            let is_first_copy = !state.was_whole && part.ranges == [self.source.everything()];
+            part.proves_itself = state.needs_own_proof;
+            part.takes_noise = is_first_copy && (state.has_noise || !self.source.validated);
+        }
+    }
+
+    /// Has the unproven bytes fetched again, by requests that prove them.
+    pub(super) async fn fetch_with_own_proof(&self) -> Result<()> {
+        self.state.lock().needs_own_proof = true;
+        let forget = |cached: &SparseFile| {
+            cached.drop_unproven();
+            Ok(())
+        };
+        self.cached.on_disk(forget).await
+    }
+
+    /// Lets the next request take a whole response that only its content vouches for, unless readers may have seen another.
+    pub(super) async fn allow_noise(&self) -> Result<()> {
+        self.fetch_with_own_proof().await?;
+        let mut state = self.state.lock();
+        if state.was_whole {
+            return Err(lost());
+        } else if self.cached.written_bytes() > 0 {
+            return Err(noise().during("the source changed"));
+        }
+        state.has_noise = true;
+        Ok(())
     }
 
     /// An earlier copy of this resource was served from another disk.
@@ -265,9 +322,9 @@ impl RemoteFile {
         }
     }
 
-    /// Asks the source whether it is still the pinned version.
+    /// Fails if the source shows that it is no longer the pinned version.
     pub async fn confirm(&self) -> Result<()> {
-        proof::confirm(self).await
+        proof::confirm(self).await.or_else(|fault| if is_doubt(&fault) { Ok(()) } else { Err(fault) })
     }
 
     /// A fetch that outlives its last holder loses its credentials, which says nothing against the source.
@@ -372,7 +429,7 @@ impl RemoteFile {
         }
         if self.cached.is_whole() {
             // Most files stay so for long, and should take little memory meanwhile.
-            state.fill = None;
+            (state.fill, state.was_whole) = (None, true);
             state.waiters.shrink_to_fit();
         }
         if self.is_proof_due(state) {
@@ -420,6 +477,9 @@ impl RemoteFile {
         if let Err(fault) = &result {
             file.note_failure(fault).await;
         }
+        if file.cached.is_whole() {
+            file.store_if_served().await;
+        }
         file.advance(|state| {
             match result {
                 // A task is expected to want these soon, and should not wait for their proof then.
@@ -444,14 +504,7 @@ impl RemoteFile {
         if let Err(fault) = &result {
             self.note_failure(fault).await;
         }
-        if self.source.check_repeatable().is_err() {
-            let file = self.clone();
-            let store = move |_: &_| {
-                file.store_was_whole();
-                Ok(())
-            };
-            let _ = self.cached.on_disk(store).await;
-        }
+        self.store_if_served().await;
         self.advance(|state| {
             state.is_proving = false;
             state.was_whole |= self.cached.is_whole();

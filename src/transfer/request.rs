@@ -13,6 +13,7 @@ use crate::error::{Cause, Fault, Result};
 use crate::prefetch::Stage;
 use crate::retry::Retry;
 use crate::scheduler::{AfterFailure, Reader};
+use crate::source::noise;
 use crate::store::{Filling, Generation, Level, Patience, SparseFile, replaced};
 use crate::worker::{Access, Call, Event, Job, Outcome, Piece, Turn, Work};
 
@@ -120,7 +121,9 @@ impl<'a> Transfer<'a> {
         let mut reservation = Reservation::empty(context.clone());
         reservation.renew(total(&gaps)).await?;
         let stream = self.grant.request.is_stream;
-        let (parts, confirm) = (source.parts(listing.as_deref(), &gaps)?, listing.is_some());
+        let (mut parts, confirm) = (source.parts(listing.as_deref(), &gaps)?, listing.is_some());
+        parts.iter_mut().for_each(|part| self.file.state_doubts(part));
+        let takes_noise = parts.iter().any(|part| part.takes_noise);
         let stated: Vec<_> = parts.iter().filter(|_| !source.is_all_or_nothing()).filter_map(StatedFile::of).collect();
         let job = Job::Fetch { parts, stream, confirm };
         let mut asked = Some(Instant::now());
@@ -163,6 +166,9 @@ impl<'a> Transfer<'a> {
             }
             self.enter(generation, piece, level, None).await?;
         }
+        if !takes_noise && outcome.as_ref().is_err_and(|fault| *fault == noise()) {
+            return self.file.allow_noise().await.map(|()| Some(Ending::IgnoresRanges));
+        }
         match outcome? {
             Outcome::NoRanges if !stream => Ok(Some(Ending::IgnoresRanges)),
             Outcome::Done if self.missing_bytes() == 0 => Ok(Some(Ending::Ended)),
@@ -190,7 +196,9 @@ impl<'a> Transfer<'a> {
         level: Level,
         within: Option<Range<u64>>,
     ) -> Result<bool> {
-        let level = if self.file.source.is_all_or_nothing() { Level::Written } else { level };
+        let source = &self.file.source;
+        let is_one_response = source.may_be_in_doubt() && piece.range == source.everything();
+        let level = if source.is_all_or_nothing() && !is_one_response { Level::Written } else { level };
         let enter = move |cached: &SparseFile| cached.enter_unless_last(generation, piece, level, within);
         let is_entered = self.file.cached.on_disk(enter).await?;
         self.file.note_progress();

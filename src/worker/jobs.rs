@@ -98,8 +98,10 @@ async fn read_source(job: Job, files: Vec<File>, transfer: Transfer<'_>) -> Resu
         Job::Reach { url } => transfer.open(&url)?.reach().await.map(|()| Outcome::Done),
         Job::Probe { url, visibility, filter, pin } => {
             let source = transfer.open(&url)?;
-            let (location, mut probe) =
-                (transfer.timed(source.location()).await?, transfer.listing(&url, source.probe_for(visibility)).await?);
+            let (location, mut probe) = (
+                transfer.timed(source.location()).await?,
+                transfer.listing(&url, source.probe_pinned(visibility, &pin)).await?,
+            );
             probe.listing.iter_mut().for_each(|listing| listing.retain(|item| !is_marker(item)));
             if !filter.is_empty() {
                 probe = spawn_blocking(move || probe.select(&filter, &pin)).await??;

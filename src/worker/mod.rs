@@ -25,6 +25,7 @@ mod meter;
 mod pace;
 mod process;
 mod protocol;
+mod rereading;
 mod role;
 mod roster;
 mod shares;

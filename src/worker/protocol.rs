@@ -174,6 +174,10 @@ pub struct Part {
     pub version: Version,
     /// None of it is served until the file's digest has passed.
     pub has_digest: bool,
+    /// Validators alone have failed to prove this source's bytes, so the job is to prove its own.
+    pub proves_itself: bool,
+    /// No other copy has been served, so one that only its content vouches for will do.
+    pub takes_noise: bool,
     pub base: u64,
     pub ranges: Vec<Range<u64>>,
 }

@@ -13,6 +13,7 @@ use url::Url;
 
 use super::budget::DOWNLOAD_STEP;
 use super::process::Reporter;
+use super::rereading::{Credit, Reading};
 use super::{Event, Outcome, Part, Piece, Question};
 use crate::error::{Cause, During, Fault, Result};
 use crate::resource::{Version, redacted};
@@ -50,11 +51,11 @@ impl Transfer<'_> {
         if version.has_validator() { self.timed(self.open(url)?.confirm(version)).await } else { Ok(()) }
     }
 
-    async fn next_chunk(&self, body: &mut Body) -> Result<Option<Bytes>> {
+    pub async fn next_chunk(&self, body: &mut Body) -> Result<Option<Bytes>> {
         self.timed(body.chunks.try_next()).await
     }
 
-    async fn pace(&self, url: &Url, chunk: &Bytes) -> Result<()> {
+    pub async fn pace(&self, url: &Url, chunk: &Bytes) -> Result<()> {
         if self.reporter.shared.paced && url.scheme() != "file" {
             self.reporter.ask(Question::Pace(chunk.len() as u64)).await?;
         }
@@ -62,21 +63,18 @@ impl Transfer<'_> {
     }
 
     pub async fn checksum(&self, url: &Url, version: &Version) -> Result<String> {
-        let (mut body, mut hasher) = (self.timed(self.open(url)?.read(version, None)).await?, Sha256::new());
-        while let Some(chunk) = self.next_chunk(&mut body).await? {
-            self.pace(url, &chunk).await?;
-            // A chunk is too short for its hashing to hold up other jobs.
-            hasher.update(&chunk);
-        }
-        self.confirm(url, version).await?;
-        Ok(hex::encode(hasher.finalize()))
+        let reading = Reading::whole(url, version);
+        let (body, credit) = self.respond(&reading).await?;
+        let (digest, _) = self.digest(&reading, body).await?;
+        self.prove(&reading, credit, &digest).await.map(|()| hex::encode(digest))
     }
 
     /// The first `length` bytes, or a few more.
     pub async fn start_of(&self, url: &Url, version: &Version, length: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         if length > 0 {
-            let mut body = self.timed(self.open(url)?.read(version, Some(0..length))).await?;
+            let (mut body, _) =
+                self.respond(&Reading { range: Some(0..length), ..Reading::whole(url, version) }).await?;
             while (bytes.len() as u64) < length {
                 bytes.extend(self.next_chunk(&mut body).await?.ok_or_else(ended_early)?);
             }
@@ -85,7 +83,8 @@ impl Transfer<'_> {
     }
 
     pub async fn download(&self, url: &Url, version: &Version, raw: &File) -> Result<Piece> {
-        let mut body = self.timed(self.open(url)?.read(version, None)).await?;
+        let (reading, mut hasher) = (Reading::whole(url, version), Sha256::new());
+        let (mut body, credit) = self.respond(&reading).await?;
         let (mut crc, mut size, mut reserved) = (crc32fast::Hasher::new(), 0, 0);
         while let Some(chunk) = self.next_chunk(&mut body).await? {
             if size + chunk.len() as u64 > reserved {
@@ -96,9 +95,10 @@ impl Transfer<'_> {
             self.pace(url, &chunk).await?;
             self.reporter.shared.writes.write_at(raw, &chunk, size)?;
             crc.update(&chunk);
+            hasher.update(&chunk);
             size += chunk.len() as u64;
         }
-        self.confirm(url, version).await?;
+        self.prove(&reading, credit, &hasher.finalize()).await?;
         Ok(Piece { range: 0..size, crc32: crc.finalize() })
     }
 
@@ -140,16 +140,19 @@ impl Transfer<'_> {
         let everything = span.start == 0 && Some(span.end) == part.version.size;
         let source = self.open(&part.url)?;
         let range = (!everything).then(|| span.clone());
-        let read = match part.has_digest {
-            true => source.read_any_replica(&part.version, range),
-            false => source.read(&part.version, range),
+        let reading = Reading { url: &part.url, version: &part.version, range, takes_noise: part.takes_noise };
+        let (mut body, credit) = match part.has_digest {
+            true => (self.timed(source.read_any_replica(&part.version, reading.range.clone())).await?, Credit::Pinned),
+            false => self.respond(&reading).await?,
         };
-        let mut body = self.timed(read).await?;
         if body.whole && !everything && !stream {
             return Ok(false);
         }
-        if body.is_atomic {
+        let mut hasher = None;
+        if body.is_atomic && credit == Credit::Pinned {
             writer.proof = Proof::Seen;
+        } else if part.proves_itself || credit != Credit::Pinned {
+            (writer.proof, hasher) = (Proof::Awaited, Some(Sha256::new()));
         }
         if is_first && span.end - span.start > SHORT_BODY_BYTES {
             self.reporter.report(Event::Answered);
@@ -169,6 +172,7 @@ impl Transfer<'_> {
             if part.version.size.is_some_and(|size| end > size) {
                 return Err(Cause::Changed.fault(format!("the source changed: it sent more than {}", part.version)));
             }
+            hasher.iter_mut().for_each(|hasher| reading.hash(hasher, position, &chunk));
             // Bytes that are already cached are never written again: they may be in use.
             for range in wanted.iter().take_while(|range| range.start < end) {
                 let (from, to) = (range.start.max(position), range.end.min(end));
@@ -184,11 +188,16 @@ impl Transfer<'_> {
                 return Err(Cause::Changed.fault(format!("the source changed: it sent more than {}", part.version)));
             }
         }
+        if let Some(hasher) = hasher {
+            drop(body);
+            self.prove(&reading, credit, &hasher.finalize()).await?;
+            writer.proof = Proof::Seen;
+        }
         Ok(true)
     }
 }
 
-fn ended_early() -> Fault {
+pub fn ended_early() -> Fault {
     Cause::Transient.fault("the source ended the transfer early")
 }
 

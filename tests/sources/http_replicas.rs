@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
@@ -16,20 +17,31 @@ use crate::support::*;
 const SIZE: usize = 5 << 20;
 
 /// Servers behind one address, which gives each connection to the next. Each has its own time and ETag for a file.
-struct Replicas {
-    origins: Vec<Origin>,
-    url: String,
+pub struct Replicas {
+    pub origins: Vec<Origin>,
+    pub url: String,
 }
 
 impl Replicas {
-    fn start(count: usize, quirks: Quirks, content: &[u8]) -> Self {
+    pub fn start(count: usize, quirks: Quirks, content: &[u8]) -> Self {
+        Self::choosing(count, quirks, content, 0..)
+    }
+
+    /// Gives each connection to the server that the next of `choices` names.
+    fn choosing(
+        count: usize,
+        quirks: Quirks,
+        content: &[u8],
+        choices: impl Iterator<Item = usize> + Send + 'static,
+    ) -> Self {
         let (listener, origins) = (TcpListener::bind("127.0.0.1:0").unwrap(), (0..count).map(|_| Origin::with(quirks)));
         let replicas = Self { origins: origins.collect(), url: format!("http://{}/f", listener.local_addr().unwrap()) };
         let address = |origin: &Origin| url::Url::parse(&origin.url("")).unwrap().authority().to_owned();
         let addresses: Vec<String> = replicas.origins.iter().map(address).collect();
         std::thread::spawn(move || {
-            for (client, address) in listener.incoming().flatten().zip(addresses.iter().cycle()) {
-                let Ok(server) = TcpStream::connect(address) else { return };
+            for (client, choice) in listener.incoming().flatten().zip(choices) {
+                let Ok(server) = TcpStream::connect(&addresses[choice % count]) else { return };
+                let _ = (client.set_nodelay(true), server.set_nodelay(true));
                 for (mut from, mut to) in [(client.try_clone().unwrap(), server.try_clone().unwrap()), (server, client)]
                 {
                     std::thread::spawn(move || {
@@ -44,15 +56,19 @@ impl Replicas {
     }
 
     fn put(&self, index: usize, content: &[u8]) {
+        self.put_as("f", index, content);
+    }
+
+    fn put_as(&self, name: &str, index: usize, content: &[u8]) {
         static VERSIONS: AtomicU64 = AtomicU64::new(0);
-        self.origins[index].put("f", content);
+        self.origins[index].put(name, content);
         let time = SystemTime::UNIX_EPOCH + Duration::from_secs(1_600_000_000 + VERSIONS.fetch_add(1, SeqCst));
-        File::open(self.origins[index].path("f")).unwrap().set_modified(time).unwrap();
+        File::open(self.origins[index].path(name)).unwrap().set_modified(time).unwrap();
     }
 }
 
 /// With these, each request reaches another replica.
-fn closing() -> Quirks {
+pub fn closing() -> Quirks {
     Quirks { header: Some("Connection: close"), ..Quirks::default() }
 }
 
@@ -120,20 +136,196 @@ fn a_change_on_all_replicas_is_a_change() {
     node.sh("sidefs run --manifest m.json -- true").exits(125).says(&["the source changed"]);
 }
 
-/// Each of these is also what a file looks like that is being rewritten in place, so one response of it may be torn.
+/// Reads a small file, a large one and two archives, which `put` serves and gives the URL of, and has them hashed.
+fn assert_delivers(put: impl Fn(&str, &[u8]) -> String) {
+    let (node, large) = (Node::start(), random_bytes(SIZE, 2));
+    node.write("e/a", &large);
+    node.write("e/b", "small");
+    node.sh("cd e; tar cf ../a.tar a b; python3 -m zipfile -c ../a.zip a b").ok();
+    assert!(read(&node, &format!("--files {}", put("f", &large))) == large);
+    let [tar, zip] = ["a.tar", "a.zip"].map(|name| put(name, &fs::read(node.path(name)).unwrap()));
+    let small = put("small", b"small");
+    let task = "sh -c 'diff -r a.tar/ $0 && diff -r a.zip/ $0 && cat small' $PWD/e";
+    assert_eq!(node.sh(&format!("sidefs run --files {small} --archives {tar},{zip} -- {task}")).ok(), "small");
+    let manifest =
+        node.sh(&format!("sidefs cache clean >&2; sidefs manifest --checksum --files {small} | tee m.json")).ok();
+    assert!(manifest.contains(&hex::encode(Sha256::digest("small"))), "{manifest}");
+    assert_eq!(node.sh("sidefs run --manifest m.json -- cat small").ok(), "small");
+}
+
+fn assert_origin_delivers(quirks: Quirks) {
+    if needs(&["python3"]) {
+        let origin = Origin::with(quirks);
+        assert_delivers(|name, content| origin.put(name, content));
+    }
+}
+
+fn at_random(seed: u64) -> impl Iterator<Item = usize> + Send {
+    let mut random = fastrand::Rng::with_seed(seed);
+    std::iter::repeat_with(move || random.usize(..))
+}
+
 #[test]
-fn validators_that_never_repeat_are_a_change() {
+fn replicas_with_their_own_validators_deliver() {
+    if !needs(&["python3"]) {
+        return;
+    }
+    let sticky = Quirks::default();
+    for replicas in [
+        Replicas::start(2, closing(), b""),
+        Replicas::start(3, sticky, b""),
+        Replicas::choosing(8, closing(), b"", at_random(1)),
+        Replicas::choosing(5, Quirks { no_time: true, ..sticky }, b"", at_random(2)),
+    ] {
+        assert_delivers(|name, content| {
+            (0..replicas.origins.len()).for_each(|index| replicas.put_as(name, index, content));
+            format!("{}{name}", replicas.url.trim_end_matches('f'))
+        });
+    }
+}
+
+#[test]
+fn replicas_that_differ_give_the_bytes_of_the_one_that_a_manifest_pins() {
+    let (node, replicas) = (Node::start(), Replicas::start(3, closing(), b""));
+    let contents = [0, 1, 2].map(|seed| random_bytes(SIZE, seed));
+    (0..3).for_each(|index| replicas.put(index, &contents[index]));
+    for (origin, content) in replicas.origins.iter().zip(&contents) {
+        let manifest = node.sh(&format!("sidefs manifest --files {}", origin.url("f"))).ok();
+        node.write("m.json", manifest.replace(&origin.url("f"), &replicas.url));
+        assert!(read(&node, "--manifest m.json") == *content);
+    }
+}
+
+#[test]
+fn no_twin_vouches_for_a_replica_that_is_overwritten_in_mid_response() {
+    let (node, chosen) = (Node::start(), Arc::new(Mutex::new(Vec::new())));
+    let choices = chosen.clone();
+    let replicas =
+        Replicas::choosing(2, closing(), b"", std::iter::repeat_with(move || choices.lock().pop().unwrap_or(0)));
+    // Origins that have had as many versions give them the same validators.
+    replicas.origins.iter().for_each(|origin| drop(origin.put("g", [b'A'; 1000])));
+    let path = replicas.origins[0].path("g");
+    let workdir = node.create(&format!("--files {}g", replicas.url.trim_end_matches('f')));
+    replicas.origins[0].intercept(move |request| {
+        let (path, chosen) = (path.clone(), chosen.clone());
+        let overwrite = move || {
+            fs::write(path, [b'B'; 1000]).unwrap();
+            // The overwritten one is asked once more, and from then on its twin.
+            *chosen.lock() = [vec![1; 100], vec![0]].concat();
+        };
+        request.is_get.then(|| Trouble::Halfway(Box::new(overwrite)))
+    });
+    assert!(fs::read(workdir.join("g")).unwrap() == [b'A'; 1000]);
+    assert!(replicas.origins[0].bytes_sent() >= 1000);
+}
+
+#[test]
+fn a_time_that_is_always_the_present_is_not_compared() {
+    assert_origin_delivers(Quirks { clock: true, no_etag: true, ..Quirks::default() });
+}
+
+#[test]
+fn made_up_etags_are_not_compared() {
+    assert_origin_delivers(Quirks { made_up_etag: true, ..Quirks::default() });
+    assert_origin_delivers(Quirks { made_up_etag: true, no_time: true, ..Quirks::default() });
+}
+
+#[test]
+fn a_server_that_makes_up_both_validators_delivers() {
+    assert_origin_delivers(Quirks { made_up_etag: true, clock: true, ..Quirks::default() });
+}
+
+#[test]
+fn a_file_of_no_stated_length_is_delivered_through_noise() {
+    let quirks = Quirks { made_up_etag: true, clock: true, no_length: true, ignores_ranges: true, ..Quirks::default() };
+    let origin = Origin::with(quirks);
+    let run = format!("sidefs run --files {} -- cat f", origin.put("f", "rows"));
+    assert_eq!(Node::start().sh(&run).ok(), "rows");
+}
+
+#[test]
+fn a_steady_etag_stands_in_for_a_time_that_is_the_present() {
+    let (node, origin) = (Node::start(), Origin::with(Quirks { clock: true, ..Quirks::default() }));
+    let content = random_bytes(SIZE, 4);
+    node.sh(&format!("sidefs manifest --files {} > m.json", origin.put("f", &content))).ok();
+    std::thread::sleep(Duration::from_secs(1));
+    let old = node.create("--manifest m.json");
+    std::thread::sleep(Duration::from_secs(1));
+    assert!(fs::read(old.join("f")).unwrap() == content);
+    assert_eq!(origin.bytes_sent(), SIZE as u64);
+    let unread = node.create(&format!("--files {}", origin.put("g", "old")));
+    origin.put("g", "new");
+    assert_eq!(errno(fs::read(unread.join("g"))), libc::ESTALE);
+}
+
+#[test]
+fn a_copy_that_only_its_content_has_proved_is_neither_reused_nor_fetched_again() {
+    let (node, origin) =
+        (Node::start(), Origin::with(Quirks { made_up_etag: true, no_time: true, ..Quirks::default() }));
+    let options = format!("--files {}", origin.put("f", "old"));
+    let first = node.create(&options);
+    assert_eq!(fs::read(first.join("f")).unwrap(), b"old");
+    origin.put("f", "new");
+    node.cache_files("raw").iter().for_each(|path| fs::remove_file(path).unwrap());
+    node.sh("sidefs reload").ok();
+    assert_eq!(errno(fs::read(first.join("f"))), libc::ESTALE);
+    assert_eq!(fs::read(node.create(&options).join("f")).unwrap(), b"new");
+    node.sh(&format!("sidefs manifest {options} > m.json")).ok();
+    node.sh("sidefs run --manifest m.json -- true").exits(125).says(&["ever new validators", "--checksum"]);
+}
+
+/// A store that answers HEAD from its own files, and redirects GET to the storage.
+fn store_before(storage: &Origin) -> Origin {
+    let (store, base) = (Origin::start(), storage.url(""));
+    store.put("versions apart", "");
+    store.intercept(move |request| request.is_get.then(|| Trouble::Redirect(base.clone() + &request.target[1..])));
+    store
+}
+
+#[test]
+fn a_store_that_redirects_only_get_delivers() {
+    if !needs(&["python3"]) {
+        return;
+    }
+    for header in [None, Some("x-amz-request-id: 1")] {
+        let storage = Origin::with(Quirks { header, ..Quirks::default() });
+        let store = store_before(&storage);
+        assert_delivers(|name, content| (storage.put(name, content), store.put(name, content)).1);
+    }
+}
+
+#[test]
+fn a_store_gives_neither_its_next_version_nor_a_blend_from_its_storage() {
+    let (node, storage) = (Node::start(), Origin::start());
+    let store = store_before(&storage);
+    let put = |name, content| (storage.put(name, content), store.put(name, content)).1;
+    let workdir = node.create(&format!("--files {},{}", put("f", [b'A'; 1000]), put("g", [b'A'; 1000])));
+    put("f", [b'B'; 1000]);
+    assert_eq!(errno(fs::read(workdir.join("f"))), libc::ESTALE);
+    // The store does not learn of this one.
+    let (path, writes) = (storage.path("g"), Arc::new(AtomicUsize::new(0)));
+    storage.intercept(move |_| {
+        let (path, byte) = (path.clone(), writes.fetch_add(1, SeqCst) as u8);
+        let overwrite = move || File::options().write(true).open(path).unwrap().write_all_at(&[byte; 1000], 0).unwrap();
+        Some(Trouble::Halfway(Box::new(overwrite)))
+    });
+    assert_eq!(errno(fs::read(workdir.join("g"))), libc::ESTALE);
+}
+
+#[test]
+fn validators_that_never_repeat_are_a_change_if_the_bytes_or_an_old_time_move_too() {
     let (_server, url) = counting(|request, count| {
-        let (reply, etag) = (Reply::ok("torn"), format!("\"{count}\""));
+        let (reply, etag) = (Reply::ok(&format!("{count:04}")), format!("\"{count}\""));
         match request.target.split_once('?').unwrap().1 {
             "etag" => reply.with("ETag", &etag),
-            "both" => reply.with("ETag", &etag).with("Last-Modified", &long_ago(count)),
-            "time" => reply.with("ETag", "\"1\"").with("Last-Modified", &long_ago(count)),
+            "still" => reply.with("ETag", &etag).with("Last-Modified", &long_ago(0)),
+            "both" => Reply::ok("torn").with("ETag", &etag).with("Last-Modified", &long_ago(count)),
+            "time" => Reply::ok("torn").with("ETag", "\"1\"").with("Last-Modified", &long_ago(count)),
             _ => reply.with("Last-Modified", &now()).with("ETag", &format!("W/{etag}")),
         }
     });
     let node = Node::start();
-    for manner in ["etag", "both", "time", "now"] {
+    for manner in ["etag", "still", "both", "time", "now"] {
         assert_has_changed(&node, &format!("--files {url}?{manner}"));
     }
 }
@@ -246,7 +438,7 @@ fn a_redirect_to_one_version_is_not_taken_for_the_next_of_the_same_size() {
             assert_eq!(node.sh(&format!("sidefs run {} -- cat f", by_digest(&node, &url, content))).ok(), content);
         }
         if answers_head {
-            assert_has_changed(&node, &format!("--files {url}"));
+            assert_eq!(node.sh(&format!("sidefs run --files {url} -- cat f")).ok(), "two");
         }
     }
 }

@@ -11,6 +11,7 @@ mod hadoop_federation;
 mod hadoop_secure_tests;
 mod hadoop_site_files;
 mod hadoop_tests;
+mod http_overwrites;
 mod http_replicas;
 mod http_tests;
 mod hub_mock;

@@ -40,6 +40,11 @@ pub struct Quirks {
     pub no_validators: bool,
     pub no_etag: bool,
     pub weak_etag: bool,
+    pub no_time: bool,
+    /// States the present as each file's time.
+    pub clock: bool,
+    /// No two answers have the same ETag.
+    pub made_up_etag: bool,
     pub refuses_head: bool,
     pub no_length: bool,
     /// Answers `/` with a page of links, which rclone needs.
@@ -308,10 +313,14 @@ impl Shared {
         if let Some(header) = quirks.header {
             headers += &format!("{header}\r\n");
         }
-        if !quirks.no_validators {
+        if quirks.clock {
+            headers += &format!("Date: {0}\r\nLast-Modified: {0}\r\n", httpdate::fmt_http_date(SystemTime::now()));
+        } else if !quirks.no_validators && !quirks.no_time {
             headers += &format!("Last-Modified: {}\r\n", httpdate::fmt_http_date(metadata.modified()?));
         }
-        if !quirks.no_validators && !quirks.no_etag {
+        if quirks.made_up_etag {
+            headers += &format!("ETag: \"{:x}\"\r\n", fastrand::u128(..));
+        } else if !quirks.no_validators && !quirks.no_etag {
             let weak = if quirks.weak_etag { "W/" } else { "" };
             headers += &format!("ETag: {weak}\"{}-{}-{size}\"\r\n", metadata.mtime(), metadata.mtime_nsec());
         }

@@ -102,6 +102,7 @@ impl Status {
             whole_seconds: false,
             etag: None,
             stamp: self.file_id.map(|id| format!("{FILE_ID}{id}")),
+            ..Version::default()
         }
     }
 }

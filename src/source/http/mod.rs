@@ -1,9 +1,7 @@
 //! `http:` and `https:`.
 //!
 //! No conditional headers are sent: servers may ignore them, so the validators of each response are compared instead.
-//!
-//! An answer with other validators is always a change, and is never asked for again. It may only be another replica's, or
-//! repeat the clock, but a file that is being overwritten looks the same. Only a digest can tell them apart.
+//! `survey` says what follows if they differ.
 
 mod batch;
 mod clients;
@@ -11,6 +9,7 @@ mod guard;
 mod login;
 mod overload;
 mod sign_in;
+mod survey;
 mod way;
 
 use std::ops::Range;
@@ -28,11 +27,12 @@ pub use self::batch::as_batch;
 pub use self::clients::{Clients, OriginId, Route, transport_fault};
 pub(super) use self::login::challenge;
 pub use self::overload::Load;
+use self::survey::{Wanted, compare};
 use self::way::Way;
 pub(super) use self::way::{MAX_REDIRECTS, is_loopback, redirect_target, too_many_redirects};
-use super::{Body, Probe, Settings, Source};
+use super::{Body, Probe, Settings, Source, is_doubt, unproven};
 use crate::error::{Cause, Fault, Outlook, Result};
-use crate::resource::Version;
+use crate::resource::{Doubt, Pin, Version, Visibility};
 
 /// A whole-second time younger than this could hide a second write.
 const SETTLED_AFTER: Duration = Duration::from_secs(2);
@@ -53,6 +53,8 @@ pub struct Http {
     has_challenged: AtomicBool,
     /// A redirect has at some time led to another scheme, host or port.
     has_left_origin: AtomicBool,
+    /// A pinned version has at some time answered after another.
+    has_replicas: AtomicBool,
 }
 
 /// What one request asks for, at each URL on its way.
@@ -64,6 +66,8 @@ struct Ask<'a> {
     check: bool,
     /// It goes straight to where this version was last found.
     way_to: Option<&'a Version>,
+    /// Its connection is not used again, so that the next request may reach another replica.
+    closes: bool,
 }
 
 impl<'a> Ask<'a> {
@@ -73,6 +77,7 @@ impl<'a> Ask<'a> {
 
     fn add_to(&self, request: RequestBuilder) -> RequestBuilder {
         let request = for_bytes(request, self.range);
+        let request = if self.closes { request.header(header::CONNECTION, "close") } else { request };
         // A caching proxy must ask the origin.
         if self.check { request.header(header::CACHE_CONTROL, "max-age=0") } else { request }
     }
@@ -90,6 +95,7 @@ impl Http {
             needs_netrc: false.into(),
             has_challenged: false.into(),
             has_left_origin: false.into(),
+            has_replicas: false.into(),
         }
     }
 
@@ -131,42 +137,49 @@ impl Http {
         Ok(response)
     }
 
-    /// Fails unless an answer with the `actual` version has as many bytes as `version`, whatever its validators.
-    async fn check_length(&self, version: &Version, actual: &Version, is_encoded: bool) -> Result<()> {
-        // Without a length, the bytes may have been compressed on the way.
-        if version.size.is_none() || actual.size.map_or(!is_encoded, |size| Some(size) == version.size) {
-            return Ok(());
-        }
-        if (Version { size: None, ..version.clone() }).check_same(actual).is_err() {
-            return version.check_same(actual);
-        }
-        self.confirm(version).await?;
-        // Nothing else shows a change, so it is HEAD that was wrong.
-        self.refuses_head.store(true, Ordering::Relaxed);
-        Err(Fault::other("the server sends the file with another length or encoding than it had announced")
-            .hint("Declare the resource again"))
-    }
-
-    /// The size is always compared, and the time and ETag if `validators` is set.
-    async fn read_checking(&self, version: &Version, range: Option<Range<u64>>, validators: bool) -> Result<Body> {
-        let response = self.get(Ask { range: range.as_ref(), ..Ask::by_way_to(version) }).await?;
+    /// Fails unless `response` has as many bytes as `version`, whatever its validators.
+    async fn check_length(&self, version: &Version, response: Response) -> Result<Response> {
         let actual = version_of(&response);
-        self.check_length(version, &actual, is_encoded(&response)).await?;
-        match version.check_same(&actual) {
-            Ok(()) => self.remember_way(version, &response),
-            Err(change) if validators => return Err(change),
-            Err(_) => return body(response, range.as_ref(), false),
+        // Without a length, the bytes may have been compressed on the way.
+        if version.size.is_none() || actual.size.map_or(!is_encoded(&response), |size| Some(size) == version.size) {
+            return Ok(response);
         }
-        let is_atomic =
-            has_strong_etag(version) && has_strong_etag(&actual) && is_from_object_store(response.headers());
-        body(response, range.as_ref(), is_atomic)
+        drop(response);
+        Err(self.wrong_length(version, &actual).await)
     }
-}
 
-#[async_trait]
-impl Source for Http {
-    async fn probe(&self) -> Result<Probe> {
-        let response = self.headers(Ask::default()).await?;
+    /// Why GET has sent the `actual` version, whose length is not that of `version`.
+    async fn wrong_length(&self, version: &Version, actual: &Version) -> Fault {
+        if (Version { size: None, ..version.clone() }).check_same(actual).is_err()
+            && let Err(change) = version.check_same(actual)
+        {
+            return change;
+        }
+        match self.confirm(version).await {
+            Err(fault) if !is_doubt(&fault) => return fault,
+            // Nothing else shows a change, so it is HEAD that was wrong.
+            _ => self.refuses_head.store(true, Ordering::Relaxed),
+        }
+        Fault::other("the server sends the file with another length or encoding than it had announced")
+            .hint("Declare the resource again")
+    }
+
+    /// Which validators of a probe's `response` may be noise.
+    ///
+    /// A strong ETag beside the present time is asked for once more. Later, nothing could tell a made-up one from that
+    /// of a fresh file which has since been replaced, and is being written again and again.
+    async fn doubt(&self, response: Response) -> Result<Doubt> {
+        let (version, is_stored) = (version_of(&response), is_from_object_store(response.headers()));
+        if !is_recent(&response) {
+            return Ok(Doubt::None);
+        }
+        drop(response);
+        let is_steady = has_strong_etag(&version)
+            && (is_stored || version_of(&self.headers(Ask::by_way_to(&version)).await?).etag == version.etag);
+        Ok(if is_steady { Doubt::Time } else { Doubt::All })
+    }
+
+    async fn probe_from(&self, response: Response) -> Result<Probe> {
         let version = version_of(&response);
         self.remember_way(&version, &response);
         let private_because = if !self.url.username().is_empty() || self.url.password().is_some() {
@@ -176,7 +189,7 @@ impl Source for Http {
         } else {
             self.needs_netrc.load(Ordering::Relaxed).then_some("the server asks for credentials")
         };
-        Ok(Probe {
+        let mut probe = Probe {
             // A login in netrc is tried on any page, and may get another.
             is_same_for_all: private_because.is_none()
                 && !self.has_left_origin.load(Ordering::Relaxed)
@@ -187,7 +200,37 @@ impl Source for Http {
             version,
             listing: None,
             private_because: private_because.map(str::to_owned),
-        })
+        };
+        probe.version.doubt = self.doubt(response).await?;
+        probe.validated &= probe.version.doubt != Doubt::All;
+        Ok(probe)
+    }
+}
+
+#[async_trait]
+impl Source for Http {
+    async fn probe(&self) -> Result<Probe> {
+        self.probe_from(self.headers(Ask::default()).await?).await
+    }
+
+    async fn probe_pinned(&self, _visibility: Option<Visibility>, pin: &Pin) -> Result<Probe> {
+        let probe = self.probe().await?;
+        let is_other_size = probe.version.check_pin(&Pin { size: pin.size, ..Pin::default() }).is_err();
+        if pin.sha256.is_some() || is_other_size || probe.version.check_pin(pin).is_ok() {
+            return Ok(probe);
+        }
+        let mtime = pin.mtime_ms.and_then(|time| jiff::Timestamp::from_second(time.div_euclid(1000)).ok());
+        let doubt = if probe.version.doubt == Doubt::All { Doubt::All } else { Doubt::None };
+        let pinned = Version { size: pin.size, mtime, etag: pin.etag.clone(), doubt, ..probe.version.clone() };
+        match self.find(&pinned, Wanted::Proof).await {
+            Ok((response, _)) => self.probe_from(response).await,
+            Err(fault) if is_doubt(&fault) => {
+                Err(fault.hint("Pin it by its digest, with `sidefs manifest --checksum`"))
+            }
+            // The caller compares the pin, and names it in its message.
+            Err(fault) if fault.cause == Cause::Changed => Ok(probe),
+            Err(fault) => Err(fault),
+        }
     }
 
     async fn reach(&self) -> Result<()> {
@@ -196,19 +239,32 @@ impl Source for Http {
     }
 
     async fn read(&self, version: &Version, range: Option<Range<u64>>) -> Result<Body> {
-        self.read_checking(version, range, true).await
+        let (response, _) = self.find(version, Wanted::Bytes(range.as_ref())).await?;
+        let response = self.check_length(version, response).await?;
+        let is_atomic = has_strong_etag(version) && is_atomic(&response);
+        body(response, range.as_ref(), is_atomic)
     }
 
     async fn read_any_replica(&self, version: &Version, range: Option<Range<u64>>) -> Result<Body> {
-        self.read_checking(version, range, false).await
+        let response = self.get(Ask { range: range.as_ref(), ..Ask::by_way_to(version) }).await?;
+        let response = self.check_length(version, response).await?;
+        if compare(version, &response, Wanted::Bytes(None)).is_ok() {
+            self.remember_way(version, &response);
+        }
+        let is_atomic = is_atomic(&response);
+        body(response, range.as_ref(), is_atomic)
     }
 
     async fn confirm(&self, version: &Version) -> Result<()> {
-        let response = self.headers(Ask::by_way_to(version)).await?;
-        version.check_proven(&version_of(&response))?;
-        self.remember_way(version, &response);
-        Ok(())
+        let (_, has_seen_others) = self.find(version, Wanted::Proof).await?;
+        // Replicas may share validators. The one that sent the bytes may have been overwritten, and its twin not yet.
+        if has_seen_others { Err(unproven()) } else { Ok(()) }
     }
+}
+
+/// Whether the body cannot be of another version than the headers name.
+fn is_atomic(response: &Response) -> bool {
+    has_strong_etag(&version_of(response)) && is_from_object_store(response.headers())
 }
 
 /// Asks for `range` of the bytes as they are stored, or for all of them.
@@ -263,6 +319,13 @@ fn is_settled(response: &Response) -> bool {
         .is_some_and(|modified| now.duration_since(modified).is_ok_and(|age| age >= SETTLED_AFTER))
 }
 
+/// Whether the answer states about the present as the file's time.
+fn is_recent(response: &Response) -> bool {
+    let now = date(response, header::DATE).unwrap_or_else(SystemTime::now);
+    date(response, header::LAST_MODIFIED)
+        .is_some_and(|modified| now.duration_since(modified).unwrap_or_else(|ahead| ahead.duration()) < SETTLED_AFTER)
+}
+
 /// Whether the answer is about the server and not about the request, so that another method would fare no better.
 fn is_unavailable(response: &Response) -> bool {
     matches!(response.status().as_u16(), 408 | 502 | 504) || Load::of(response) != Load::Unknown
@@ -303,7 +366,7 @@ pub(super) fn version_of(response: &Response) -> Version {
     let size =
         if is_partial(response) { content_range(response).and_then(|(_, size)| size) } else { stated_length(response) };
     let mtime = date(response, header::LAST_MODIFIED).and_then(|time| time.try_into().ok());
-    Version { size, mtime, whole_seconds: true, etag: text(response, header::ETAG), stamp: None }
+    Version { size, mtime, whole_seconds: true, etag: text(response, header::ETAG), ..Version::default() }
 }
 
 /// As [`successful`], and a refusal names the login that was tried.

@@ -29,6 +29,24 @@ pub struct Way {
     login: Option<String>,
 }
 
+/// The URLs that redirected a request. Each answer carries its own among its extensions.
+#[derive(Clone, Default)]
+pub struct Trail(Vec<Url>);
+
+impl Trail {
+    pub fn of(response: &Response) -> Self {
+        response.extensions().get::<Self>().cloned().unwrap_or_default()
+    }
+
+    pub fn is_redirected(&self) -> bool {
+        !self.0.is_empty()
+    }
+
+    pub fn was_redirected_by(&self, url: &Url) -> bool {
+        self.0.contains(url)
+    }
+}
+
 impl Way {
     fn to(url: &Url) -> Self {
         Self { url: url.clone(), cookies: CookieStore::default(), login: None }
@@ -98,16 +116,19 @@ impl Http {
 
     /// Adds each URL that it asks to `visited`.
     async fn follow(&self, mut way: Way, ask: &Ask<'_>, with_netrc: bool, visited: &mut Vec<Url>) -> Result<Response> {
+        let mut trail = Trail::default();
         for _ in 0..=MAX_REDIRECTS {
             visited.push(way.url.clone());
             let mut response = self.visit(&mut way, ask, with_netrc).await?;
             let Some(next) = redirect_target(&way.url, &response)? else {
                 let reached = way.url.clone();
                 response.extensions_mut().insert(way);
+                response.extensions_mut().insert(trail);
                 return sign_in::screen(&self.url, &reached, response).await;
             };
             self.settings.policy.check(&next).during(|| "the server redirects")?;
             self.has_left_origin.fetch_or(next.origin() != self.url.origin(), Relaxed);
+            trail.0.push(response.url().clone());
             way.url = next;
         }
         Err(too_many_redirects())

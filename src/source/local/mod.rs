@@ -142,6 +142,7 @@ fn version_of(metadata: &Metadata) -> Version {
         whole_seconds: false,
         etag: None,
         stamp: Some(format!("inode {}, ctime {}.{:09}", metadata.ino(), metadata.ctime(), metadata.ctime_nsec())),
+        ..Version::default()
     }
 }
 

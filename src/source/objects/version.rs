@@ -19,12 +19,20 @@ pub fn of_object(location: &str, meta: &ObjectMeta) -> Version {
         whole_seconds: true,
         etag: meta.e_tag.clone(),
         stamp: Some(format!("at {location}{}", id.unwrap_or_default())),
+        ..Version::default()
     }
 }
 
 pub fn of_listed(location: &str, size: u64, mtime: Option<Timestamp>, etag: Option<String>) -> Version {
     let mtime = mtime.and_then(|mtime| Timestamp::from_second(mtime.as_second()).ok());
-    Version { size: Some(size), mtime, whole_seconds: true, etag, stamp: Some(format!("at {location}{LISTED}")) }
+    Version {
+        size: Some(size),
+        mtime,
+        whole_seconds: true,
+        etag,
+        stamp: Some(format!("at {location}{LISTED}")),
+        ..Version::default()
+    }
 }
 
 /// A prefix has no time of its own, so it takes that of its newest object.
@@ -35,6 +43,7 @@ pub fn of_prefix<'a>(location: &str, fingerprint: &str, files: impl Iterator<Ite
         whole_seconds: true,
         etag: None,
         stamp: Some(format!("{PREFIX}{fingerprint} at {location}")),
+        ..Version::default()
     }
 }
 
