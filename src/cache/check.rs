@@ -219,21 +219,31 @@ impl Cache {
             return Err(different());
         }
         let need = if declaration.visibility.is_some() { Need::Required } else { Need::Optional };
-        let (own, own_location) = match own {
+        // Of a web server's replicas, the node looks for the one that the requester saw. A digest fits them all.
+        let (mut seen, is_web) = (declaration.clone(), crate::resource::is_web(url));
+        let is_by_digest = is_web && seen.pin.sha256.is_some();
+        if is_web {
+            (seen.pin.mtime_ms, seen.pin.size) = (probe.version.mtime_ms(), probe.version.size);
+            seen.pin.etag.clone_from(&probe.version.etag);
+        }
+        let is_same = |own: &Probe| match is_by_digest {
+            true => own.version.size == probe.version.size,
+            false => own.version == probe.version && (own.validated || !probe.validated),
+        };
+        let (own, own_location) = match own.filter(|own| is_same(&own.0)) {
             Some(own) => own,
-            None => self
-                .probe(declaration, requester, anonymous, need)
-                .await
-                .during(|| "the node's own user cannot read it")?,
+            None => {
+                self.probe(&seen, requester, anonymous, need).await.during(|| "the node's own user cannot read it")?
+            }
         };
         let shape = |probe: &Probe| (probe.listing.is_some(), probe.ranges);
-        if own.version != probe.version || shape(&own) != shape(probe) || probe.validated && !own.validated {
+        if !is_same(&own) || shape(&own) != shape(probe) {
             return Err(different());
         }
         match own.private_because {
             Some(reason) => Err(Fault::other(reason)),
             // Only a file's owner can see that it is open for writing. A false doubt only costs the requester a copy.
-            None => Ok((Probe { validated: probe.validated, ..own }, own_location)),
+            None => Ok((Probe { validated: probe.validated && own.validated, ..own }, own_location)),
         }
     }
 }

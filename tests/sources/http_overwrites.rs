@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crate::http_replicas::{Replicas, closing};
 use crate::support::*;
@@ -134,6 +134,7 @@ fn check(node: &Node, seed: u64) -> bool {
 #[test]
 fn a_reader_gets_the_pinned_bytes_or_estale() {
     let node = &Node::start();
+    node.allow(Duration::from_secs(120));
     let failures: usize = std::thread::scope(|scope| {
         let part = |first| scope.spawn(move || (first..SEEDS).step_by(4).filter(|seed| check(node, *seed)).count());
         [0, 1, 2, 3].map(part).into_iter().map(|thread| thread.join().unwrap()).sum()

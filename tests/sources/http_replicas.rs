@@ -197,6 +197,20 @@ fn replicas_that_differ_give_the_bytes_of_the_one_that_a_manifest_pins() {
 }
 
 #[test]
+fn replicas_and_digests_can_be_public() {
+    let (node, replicas) = (Node::start(), Replicas::start(3, closing(), b"rows"));
+    let noisy = Origin::with(Quirks { made_up_etag: true, ..Quirks::default() });
+    let url = noisy.put("f", "rows");
+    // With a URL in the cache, both the requester and the node ask about it.
+    node.create(&format!("--files {}#r,{url}", replicas.url));
+    for options in [format!("--files {}", replicas.url), by_digest(&node, &url, "rows")] {
+        let workdir = node.create(&format!("--visibility public {options}"));
+        assert_eq!(fs::read(workdir.join("f")).unwrap(), b"rows");
+        assert_eq!(node.entry(&workdir, "f")["visibility"], "public");
+    }
+}
+
+#[test]
 fn no_twin_vouches_for_a_replica_that_is_overwritten_in_mid_response() {
     let (node, chosen) = (Node::start(), Arc::new(Mutex::new(Vec::new())));
     let choices = chosen.clone();
