@@ -1,5 +1,6 @@
 //! Web servers whose answers differ although their files do not, and those whose files do.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::unix::fs::FileExt;
@@ -235,7 +236,19 @@ fn no_twin_vouches_for_a_replica_that_is_overwritten_in_mid_response() {
 
 #[test]
 fn a_time_that_is_always_the_present_is_not_compared() {
-    assert_origin_delivers(Quirks { clock: true, no_etag: true, ..Quirks::default() });
+    if !needs(&["python3"]) {
+        return;
+    }
+    let origin = Origin::with(Quirks { clock: true, no_etag: true, ..Quirks::default() });
+    let fetched = Mutex::new(HashSet::new());
+    // Within the second of its pin, a file would show no other time.
+    origin.intercept(move |request| {
+        if request.is_get && fetched.lock().insert(request.target.clone()) {
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        None
+    });
+    assert_delivers(|name, content| origin.put(name, content));
 }
 
 #[test]
