@@ -221,7 +221,7 @@ impl Cache {
         let need = if declaration.visibility.is_some() { Need::Required } else { Need::Optional };
         // Of a web server's replicas, the node looks for the one that the requester saw. A digest fits them all.
         let (mut seen, is_web) = (declaration.clone(), crate::resource::is_web(url));
-        let is_by_digest = is_web && seen.pin.sha256.is_some();
+        let is_by_digest = is_web && seen.pin.sha256.is_some() && probe.version.size.is_some();
         if is_web {
             (seen.pin.mtime_ms, seen.pin.size) = (probe.version.mtime_ms(), probe.version.size);
             seen.pin.etag.clone_from(&probe.version.etag);

@@ -53,7 +53,8 @@ impl Containers {
         let kept_in = self.unused_id_like(&old.id)?;
         let claim = self.shares.claim(container.uid, &record.entries);
         claim.check(&self.cache, &container.disk)?;
-        let (draft, kept) = (Draft::build_as(&container.disk, &record, &kept_in)?, old.keeping_output_as(kept_in));
+        let mut draft = Draft::build_as(&container.disk, &record, &kept_in)?;
+        let kept = old.keeping_output_as(kept_in);
         // A crash may leave the old directory under either id, so both records have its loss for now.
         let saved = [&kept, &record].into_iter().try_for_each(|record| record.save(&container.disk));
         if let Err(fault) = saved.and_then(|()| draft.exchange(&container.directory())) {

@@ -79,15 +79,16 @@ impl Draft {
     }
 
     /// Afterwards the draft holds what `directory` did.
-    pub fn exchange(&self, directory: &Path) -> Result<()> {
+    pub fn exchange(&mut self, directory: &Path) -> Result<()> {
         match rustix::fs::renameat_with(CWD, &self.path, CWD, directory, RenameFlags::EXCHANGE) {
             // NFS cannot exchange. What `directory` held still has only these two names, which records describe.
             Err(rustix::io::Errno::INVAL) => {
                 let aside = self.path.with_added_extension("new");
                 std::fs::rename(&self.path, &aside)?;
                 std::fs::rename(directory, &self.path)?;
-                // The draft is deleted after a failure, so the output must not stay in it.
-                Ok(std::fs::rename(aside, directory).inspect_err(|_| drop(std::fs::rename(&self.path, directory)))?)
+                // After a failure the output goes back, or else must not be deleted with the draft.
+                let undo = |_: &_| self.kept = std::fs::rename(&self.path, directory).is_err();
+                Ok(std::fs::rename(aside, directory).inspect_err(undo)?)
             }
             result => Ok(result?),
         }

@@ -112,6 +112,8 @@ pub struct Body {
     pub whole: bool,
     /// The bytes cannot be of another version than the response named, so the source need not be asked again.
     pub is_atomic: bool,
+    /// Another version answered before this one did.
+    pub is_contested: bool,
     pub chunks: BoxStream<'static, Result<Bytes>>,
 }
 

@@ -13,7 +13,7 @@ use crate::error::{Cause, Fault, Result};
 use crate::prefetch::Stage;
 use crate::retry::Retry;
 use crate::scheduler::{AfterFailure, Reader};
-use crate::source::noise;
+use crate::source::{noise, unproven};
 use crate::store::{Filling, Generation, Level, Patience, SparseFile, replaced};
 use crate::worker::{Access, Call, Event, Job, Outcome, Piece, Turn, Work};
 
@@ -124,6 +124,7 @@ impl<'a> Transfer<'a> {
         let (mut parts, confirm) = (source.parts(listing.as_deref(), &gaps)?, listing.is_some());
         parts.iter_mut().for_each(|part| self.file.state_doubts(part));
         let takes_noise = parts.iter().any(|part| part.takes_noise);
+        let may_need_own_proof = source.may_be_in_doubt() && !parts.iter().any(|part| part.proves_itself);
         let stated: Vec<_> = parts.iter().filter(|_| !source.is_all_or_nothing()).filter_map(StatedFile::of).collect();
         let job = Job::Fetch { parts, stream, confirm };
         let mut asked = Some(Instant::now());
@@ -166,15 +167,20 @@ impl<'a> Transfer<'a> {
             }
             self.enter(generation, piece, level, None).await?;
         }
-        if !takes_noise && outcome.as_ref().is_err_and(|fault| *fault == noise()) {
-            return self.file.allow_noise().await.map(|()| Some(Ending::IgnoresRanges));
-        }
-        match outcome? {
-            Outcome::NoRanges if !stream => Ok(Some(Ending::IgnoresRanges)),
-            Outcome::Done if self.missing_bytes() == 0 => Ok(Some(Ending::Ended)),
-            Outcome::Done => Err(replaced()),
-            _ => Err(Call::unexpected()),
-        }
+        let ending = match outcome {
+            Ok(Outcome::NoRanges) if !stream => Ok(Ending::IgnoresRanges),
+            Ok(Outcome::Done) if self.missing_bytes() == 0 => Ok(Ending::Ended),
+            Ok(Outcome::Done) => Err(replaced()),
+            Ok(_) => Err(Call::unexpected()),
+            Err(fault) if fault == noise() && !takes_noise => {
+                self.file.allow_noise().await.map(|()| Ending::IgnoresRanges)
+            }
+            Err(fault) if fault == unproven() && may_need_own_proof => {
+                self.file.fetch_with_own_proof().await.map(|()| Ending::Ended)
+            }
+            Err(fault) => Err(fault),
+        };
+        ending.map(Some)
     }
 
     fn count(&self, piece: &Piece) {

@@ -34,11 +34,19 @@ pub struct Reading<'a> {
 pub enum Credit {
     /// It bears the pinned validators.
     Pinned,
+    /// It does, but another version has been seen. That may be its own server's, whose twin would still vouch for it.
+    Contested,
     /// It does not, but something else shows that the pinned version stands.
     Vouched,
     /// The same, from an object store, which sends no blend.
     VouchedWhole,
     None,
+}
+
+impl Credit {
+    pub fn bears_pin(self) -> bool {
+        matches!(self, Self::Pinned | Self::Contested)
+    }
 }
 
 impl<'a> Reading<'a> {
@@ -70,7 +78,11 @@ impl Transfer<'_> {
         let Reading { url, version, range, .. } = reading;
         let result = self.timed(self.open(url)?.read(version, range.clone())).await;
         match reading.credit(&result)? {
-            Credit::Pinned => Ok((result?, Credit::Pinned)),
+            Credit::Pinned => {
+                let body = result?;
+                let credit = if body.is_contested && !body.is_atomic { Credit::Contested } else { Credit::Pinned };
+                Ok((body, credit))
+            }
             credit => {
                 let body = self.any_response(reading).await?;
                 let is_whole = credit == Credit::Vouched && body.is_atomic;

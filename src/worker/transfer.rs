@@ -17,7 +17,7 @@ use super::rereading::{Credit, Reading};
 use super::{Event, Outcome, Part, Piece, Question};
 use crate::error::{Cause, During, Fault, Result};
 use crate::resource::{Version, redacted};
-use crate::source::{Body, Source, as_batch};
+use crate::source::{Body, Source, as_batch, unproven};
 
 /// Written bytes are reported once there are so many, or when no more come for a moment.
 const REPORT_BYTES: u64 = 512 << 10;
@@ -141,17 +141,26 @@ impl Transfer<'_> {
         let source = self.open(&part.url)?;
         let range = (!everything).then(|| span.clone());
         let reading = Reading { url: &part.url, version: &part.version, range, takes_noise: part.takes_noise };
-        let (mut body, credit) = match part.has_digest {
+        let (mut body, mut credit) = match part.has_digest {
             true => (self.timed(source.read_any_replica(&part.version, reading.range.clone())).await?, Credit::Pinned),
             false => self.respond(&reading).await?,
         };
         if body.whole && !everything && !stream {
             return Ok(false);
         }
+        if credit == Credit::Contested && !part.proves_itself {
+            // The server must drop what earlier responses have left unproven.
+            return Err(unproven());
+        } else if !credit.bears_pin() && !(everything && part.ranges.len() == 1) {
+            // Nothing shows that this response and the bytes that are cached already are of one version.
+            return Err(unproven().during("the source changed"));
+        } else if credit == Credit::Pinned && part.proves_itself && !body.is_atomic {
+            credit = Credit::Contested;
+        }
         let mut hasher = None;
         if body.is_atomic && credit == Credit::Pinned {
             writer.proof = Proof::Seen;
-        } else if part.proves_itself || credit != Credit::Pinned {
+        } else if credit != Credit::Pinned {
             (writer.proof, hasher) = (Proof::Awaited, Some(Sha256::new()));
         }
         if is_first && span.end - span.start > SHORT_BODY_BYTES {

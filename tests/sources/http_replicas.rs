@@ -360,12 +360,66 @@ fn validators_that_never_repeat_are_a_change_if_the_bytes_or_an_old_time_move_to
 #[test]
 fn a_file_that_nginx_shows_rewritten_in_place_has_changed() {
     let (_server, url) = counting(|_, count| {
-        // A time in the future stays recent, however slow the machine is.
-        let seconds = 4_000_000_000 + count;
-        let time = httpdate::fmt_http_date(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
-        Reply::ok("torn").with("Last-Modified", &time).with("ETag", &format!("\"{seconds:x}-4\""))
+        // Its ETag is made of the time and the size. The file is pinned in one second and read in a later one.
+        std::thread::sleep(Duration::from_millis(if count < 4 { 1000 } else { 0 }));
+        let time = now();
+        let etag = format!("W/\"{}\"", time.replace(' ', ""));
+        Reply::ok("torn").with("Last-Modified", &time).with("Date", &time).with("ETag", &etag)
     });
     assert_has_changed(&Node::start(), &format!("--files {url}"));
+}
+
+/// Apache states the present for a file whose time is in the future.
+#[test]
+fn a_weak_etag_shows_a_change_beside_a_time_that_is_the_present() {
+    let is_replaced = Arc::new(AtomicBool::new(false));
+    let shown = is_replaced.clone();
+    let (_server, url) = counting(move |_, _| {
+        let (content, time) = (if shown.load(SeqCst) { "new" } else { "old" }, now());
+        Reply::ok(content).with("Last-Modified", &time).with("Date", &time).with("ETag", &format!("W/\"{content}\""))
+    });
+    let node = Node::start();
+    let [read, unread] = ["", "?other"].map(|query| node.create(&format!("--files {url}{query}")).join("f"));
+    std::thread::sleep(Duration::from_secs(1));
+    assert_eq!(fs::read(read).unwrap(), b"old");
+    is_replaced.store(true, SeqCst);
+    assert_eq!(errno(fs::read(unread)), libc::ESTALE);
+}
+
+#[test]
+fn no_twin_vouches_for_an_earlier_range_once_a_later_one_has_met_another_version() {
+    let (pinned, torn) = (text(8), text(9));
+    let (served, gets, started) = (pinned.clone(), AtomicUsize::new(0), std::time::Instant::now());
+    // Every HEAD reaches the twin. Of the first two GETs, one is overwritten in mid-response and one after that.
+    let (_server, url) = counting(move |request, _| {
+        let (content, etag) = match (request.method == "GET").then(|| gets.fetch_add(1, SeqCst)) {
+            Some(0) => (&torn, "\"1\""),
+            Some(1) => (&torn, "\"2\""),
+            // The twin is slow to vouch, so that it cannot do so before the other version has been seen.
+            None if gets.load(SeqCst) > 0 && started.elapsed().as_secs() < 15 => return Reply::ok("").status(502),
+            _ => (&served, "\"1\""),
+        };
+        Reply::range_of(content, request).with("ETag", etag)
+    });
+    assert!(Node::start().sh(&format!("sidefs run --fetch eager --files {url} -- cat f")).ok() == pinned);
+}
+
+#[test]
+fn what_only_a_store_vouches_for_is_not_joined_to_bytes_that_were_served() {
+    let (node, storage, stale) = (Node::start(), Origin::start(), Origin::start());
+    let (store, content) = (Origin::start(), random_bytes(SIZE, 10));
+    // Origins that have had as many versions give them the same validators.
+    let (url, mut targets) = (store.put("f", &content), vec![storage.put("f", &content)]);
+    stale.put("versions apart", "");
+    targets.push(stale.put("f", random_bytes(SIZE, 11)));
+    let chosen = Arc::new(AtomicUsize::new(0));
+    let choice = chosen.clone();
+    store.intercept(move |request| request.is_get.then(|| Trouble::Redirect(targets[choice.load(SeqCst)].clone())));
+    let path = node.create(&format!("--fetch demand --files {url}")).join("f");
+    File::open(&path).unwrap().read_exact_at(&mut [0], SIZE as u64 - 1).unwrap();
+    chosen.store(1, SeqCst);
+    node.sh("sidefs reload").ok();
+    assert_eq!(errno(fs::read(path)), libc::ESTALE);
 }
 
 #[test]
@@ -439,14 +493,13 @@ fn a_copy_that_its_digest_has_proved_does_not_pass_for_an_etag() {
 #[test]
 fn a_recent_time_that_stands_still_is_compared() {
     let (node, origin) = (Node::start(), Origin::with(Quirks { no_etag: true, ..Quirks::default() }));
-    // Times in the future stay recent, however slow the machine is.
-    let put = |content: &str, seconds| {
+    let put = |content: &str, age| {
         let url = origin.put("f", content);
-        File::open(origin.path("f")).unwrap().set_modified(SystemTime::now() + Duration::from_secs(seconds)).unwrap();
+        File::open(origin.path("f")).unwrap().set_modified(SystemTime::now() - Duration::from_secs(age)).unwrap();
         url
     };
-    let workdir = node.create(&format!("--files {}", put("old", 600)));
-    put("new", 700);
+    let workdir = node.create(&format!("--files {}", put("old", 1)));
+    put("new", 0);
     assert_eq!(errno(fs::read(workdir.join("f"))), libc::ESTALE);
 }
 

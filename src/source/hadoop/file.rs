@@ -195,6 +195,7 @@ impl<F: FileSystem> Source for File<F> {
                     whole: false,
                     // A DataNode also serves a block that was truncated and appended to since the file was opened.
                     is_atomic: false,
+                    is_contested: false,
                     chunks: chunks.inspect_err(move |_| cluster.forget(&path)).boxed(),
                 })
             }

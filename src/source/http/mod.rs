@@ -239,10 +239,10 @@ impl Source for Http {
     }
 
     async fn read(&self, version: &Version, range: Option<Range<u64>>) -> Result<Body> {
-        let (response, _) = self.find(version, Wanted::Bytes(range.as_ref())).await?;
+        let (response, is_contested) = self.find(version, Wanted::Bytes(range.as_ref())).await?;
         let response = self.check_length(version, response).await?;
         let is_atomic = has_strong_etag(version) && is_atomic(&response);
-        body(response, range.as_ref(), is_atomic)
+        Ok(Body { is_contested, ..body(response, range.as_ref(), is_atomic)? })
     }
 
     async fn read_any_replica(&self, version: &Version, range: Option<Range<u64>>) -> Result<Body> {
@@ -282,7 +282,8 @@ pub(super) fn body(response: Response, range: Option<&Range<u64>>, is_atomic: bo
         return Err(Fault::other("the server sent a different range than was asked for"));
     };
     let whole = !is_partial(&response);
-    Ok(Body { start, whole, is_atomic, chunks: response.bytes_stream().map_err(transport_fault).boxed() })
+    let chunks = response.bytes_stream().map_err(transport_fault).boxed();
+    Ok(Body { start, whole, is_atomic, is_contested: false, chunks })
 }
 
 /// Whether the server rejects the range or sends another, so that a request without one may fare better. An empty file

@@ -9,7 +9,7 @@
 //! | HEAD has them, and redirects GET elsewhere | Is a store in front of its storage | [`unproven`] |
 //! | The pinned time stands, and no ETag comes twice | Makes ETags up | [`unproven`] |
 //! | No time is stated, and no ETag comes twice | Makes ETags up | [`noise`] |
-//! | The time follows the clock, and may have done so at the pin | States the present | [`noise`] |
+//! | The time follows the clock, as it may have at the pin, and no ETag shows a change | States the present | [`noise`] |
 //! | Anything else | Has another file | A change |
 //!
 //! Headers cannot rule out a write in mid-response in any of these, so the worker then compares whole responses.
@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 use reqwest::{Response, header};
 
 use super::way::Trail;
-use super::{Ask, Http, date, is_recent, version_of};
+use super::{Ask, Http, date, is_recent, text, version_of};
 use crate::error::Result;
 use crate::resource::{Doubt, Version};
 use crate::source::{noise, unproven};
@@ -51,6 +51,8 @@ struct Survey<'a> {
     pinned: &'a Version,
     others: Vec<Other>,
     started: Instant,
+    /// A longer survey would be taken for the server's silence.
+    patience: Duration,
     has_replicas: bool,
 }
 
@@ -71,8 +73,8 @@ enum Verdict {
 impl Http {
     /// An answer of the `pinned` version, and whether answers of other versions came before it.
     pub(super) async fn find(&self, pinned: &Version, wanted: Wanted<'_>) -> Result<(Response, bool)> {
-        let has_replicas = self.has_replicas.load(Relaxed);
-        let mut survey = Survey { pinned, others: Vec::new(), started: Instant::now(), has_replicas };
+        let (has_replicas, patience) = (self.has_replicas.load(Relaxed), self.settings.timeout * 3 / 4);
+        let mut survey = Survey { pinned, others: Vec::new(), started: Instant::now(), patience, has_replicas };
         let mut may_be_store = true;
         loop {
             let is_repeat = !survey.others.is_empty();
@@ -87,6 +89,7 @@ impl Http {
                 return Ok((response, is_repeat));
             };
             let (other, trail) = (Other::of(&response), Trail::of(&response));
+            let may_be_stale = is_cached_from_before(&response, pinned);
             // This frees its connection, which may be the only one that the server allows.
             drop(response);
             if pinned.size.zip(other.version.size).is_some_and(|(pinned, found)| pinned != found) {
@@ -96,7 +99,7 @@ impl Http {
                     change
                 });
             }
-            if may_be_store && matches!(wanted, Wanted::Bytes(_)) && trail.is_redirected() {
+            if may_be_store && !may_be_stale && matches!(wanted, Wanted::Bytes(_)) && trail.is_redirected() {
                 let head = self.headers(ask).await?;
                 // A cache's word does not count against another file.
                 may_be_store = trail.was_redirected_by(head.url()) && !head.headers().contains_key(header::AGE);
@@ -128,6 +131,13 @@ pub(super) fn compare(pinned: &Version, response: &Response, wanted: Wanted<'_>)
     }
 }
 
+/// Whether a cache may have got `response` before the `pinned` version was written.
+fn is_cached_from_before(response: &Response, pinned: &Version) -> bool {
+    let age = text(response, header::AGE).and_then(|age| age.parse::<u32>().ok());
+    let cached = age.map(|age| jiff::Timestamp::now().as_second() - i64::from(age));
+    cached.is_some_and(|cached| pinned.mtime.is_none_or(|written| cached < written.as_second()))
+}
+
 impl Other {
     fn of(response: &Response) -> Self {
         let sent = date(response, header::DATE).and_then(|time| time.try_into().ok());
@@ -142,11 +152,13 @@ impl Survey<'_> {
         let tries = others.len();
         // The times of fresh replicas differ too, but none of them is later than the first answer.
         let may_be_clock = pinned.doubt == Doubt::All && others.iter().all(|other| other.is_recent);
-        if may_be_clock && others.iter().any(|other| other.version.mtime > Some(others[0].sent)) {
-            return Verdict::Noise;
-        }
+        let has_ticked = may_be_clock && others.iter().any(|other| other.version.mtime > Some(others[0].sent));
         let etags: HashSet<_> = others.iter().filter_map(|other| other.version.etag.as_ref()).collect();
         let is_made_up = tries >= MADE_UP_ETAGS && etags.len() == tries;
+        // Even a weak ETag shows a change, unless it is noise itself.
+        if has_ticked && (is_made_up || others.iter().all(|other| other.version.etag == pinned.etag)) {
+            return Verdict::Noise;
+        }
         if is_made_up && others.iter().all(|other| other.version.mtime == pinned.mtime) {
             match pinned.doubt {
                 Doubt::None if pinned.mtime.is_some() => return Verdict::OnlyTheTimeHolds,
@@ -160,9 +172,10 @@ impl Survey<'_> {
         let budget = TRIES_PER_VERSION * (versions.len().max(1) + 1) * if self.has_replicas { 2 } else { 1 };
         let is_plain = !self.has_replicas && others.iter().all(|other| other.version == others[0].version);
         let is_hasty = is_plain && !may_be_clock && tries >= HASTY_TRIES && self.started.elapsed() >= HASTE;
-        if is_hasty || tries >= budget.min(MAX_TRIES) {
+        let is_overdue = tries >= HASTY_TRIES && self.started.elapsed() >= self.patience;
+        if is_hasty || is_overdue || tries >= budget.min(MAX_TRIES) {
             return Verdict::Changed;
         }
-        Verdict::AskAgain(if may_be_clock { CLOCK_PAUSE } else { Duration::ZERO })
+        Verdict::AskAgain(if may_be_clock && !has_ticked { CLOCK_PAUSE } else { Duration::ZERO })
     }
 }

@@ -154,7 +154,8 @@ impl Source for Hub {
             .filter(|(start, _)| *start <= range.map_or(0, |range| range.start))
             .ok_or_else(|| Fault::other("the hub sent a different range than was asked for"))?;
         version.check_same(&Version { size, ..version.clone() })?;
-        Ok(Body { start, whole, is_atomic: true, chunks: response.bytes_stream().map_err(transport_fault).boxed() })
+        let chunks = response.bytes_stream().map_err(transport_fault).boxed();
+        Ok(Body { start, whole, is_atomic: true, is_contested: false, chunks })
     }
 
     async fn confirm(&self, version: &Version) -> Result<()> {

@@ -178,6 +178,7 @@ impl Source for Local {
                 start: range.start,
                 whole: false,
                 is_atomic: false,
+                is_contested: false,
                 chunks: Reader::start(file, thread.place(), range)?,
             })
         };

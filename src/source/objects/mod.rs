@@ -141,6 +141,7 @@ impl Source for Object {
                 start,
                 whole,
                 is_atomic: false,
+                is_contested: false,
                 chunks: stream::empty().boxed(),
             });
         }
@@ -149,7 +150,8 @@ impl Source for Object {
             Ok(answer) => {
                 // An object is replaced whole, so the ETag or version id that was just compared covers every byte.
                 let is_atomic = version::names_the_content(version);
-                Ok(Body { start, whole, is_atomic, chunks: answer.into_stream().map_err(library_fault).boxed() })
+                let chunks = answer.into_stream().map_err(library_fault).boxed();
+                Ok(Body { start, whole, is_atomic, is_contested: false, chunks })
             }
             // The range may be past the end. This finds the version to show.
             Err(fault) if fault.cause == Cause::Changed => self.confirm(version).await.and(Err(fault)),
