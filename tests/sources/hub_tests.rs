@@ -504,8 +504,9 @@ fn transformers_loads_a_real_model_cold_in_several_processes_at_once() {
     let is_for_the_network = |name: &str| name.starts_with("SSL_CERT_") || name.to_lowercase().ends_with("_proxy");
     sandbox.environment.extend(std::env::vars().filter(|(name, _)| is_for_the_network(name)));
     let node = Node::start_in(sandbox, "retry_for = '1min'");
-    if node.sh("curl -sI --max-time 20 https://huggingface.co/").run().code != 0 {
-        return say_skipped("it cannot reach huggingface.co");
+    let config = REAL_MODEL.replace("hf://", "https://huggingface.co/") + "/resolve/main/config.json";
+    if node.sh(&format!("curl -fsIL --max-time 20 {config}")).run().code != 0 {
+        return say_skipped("it cannot get the model from huggingface.co");
     }
     node.write("embed.py", EMBED);
     let embed = format!("env HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 {PYTHON} $HOME/embed.py model");
