@@ -162,12 +162,12 @@ pub fn files_open_for_writing(pid: i32) -> impl Iterator<Item = PathBuf> {
 /// The number of the system call in which `thread` sleeps. Only those who may trace it are told.
 ///
 /// A thread that has just made its request may not be asleep yet, and is given `patience` for that.
-pub fn system_call(thread: i32, patience: Duration) -> Option<libc::c_long> {
+pub fn system_call(thread: i32, patience: Duration) -> std::io::Result<Option<libc::c_long>> {
     let started = Instant::now();
     loop {
-        let line = std::fs::read_to_string(format!("/proc/{thread}/syscall")).ok()?;
+        let line = std::fs::read_to_string(format!("/proc/{thread}/syscall"))?;
         if !line.starts_with("running") || started.elapsed() > patience {
-            return line.split_whitespace().next()?.parse().ok();
+            return Ok(line.split_whitespace().next().and_then(|number| number.parse().ok()));
         }
         std::thread::sleep(Duration::from_micros(50));
     }

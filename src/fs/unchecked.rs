@@ -41,12 +41,30 @@ const OLDER_LOOKS: &[libc::c_long] = &[libc::SYS_stat, libc::SYS_lstat, libc::SY
 #[cfg(not(target_arch = "x86_64"))]
 const OLDER_LOOKS: &[libc::c_long] = &[];
 
+/// Why a thread asks for a member's attributes.
+#[derive(Debug, PartialEq, Eq)]
+enum Intent {
+    Look,
+    Open,
+    /// The node may not trace the thread.
+    Hidden,
+}
+
+/// Any other doubt counts as an open. That holds up only the thread itself, while a gate would hold up other users.
+async fn intent_of(thread: i32) -> Intent {
+    let call = tokio::task::spawn_blocking(move || procfs::system_call(thread, PROC_TIMEOUT));
+    match tokio::time::timeout(PROC_TIMEOUT, call).await {
+        Ok(Ok(Ok(Some(call)))) if LOOKS.contains(&call) || OLDER_LOOKS.contains(&call) => Intent::Look,
+        Ok(Ok(Err(error))) if error.kind() == std::io::ErrorKind::PermissionDenied => Intent::Hidden,
+        _ => Intent::Open,
+    }
+}
+
 /// Books a request for the attributes of the unchecked member `inode`, unless it is known not to be for an open.
 pub(super) async fn note_stat(cache: &Cache, outcomes: &Outcomes, reader: Reader, inode: INodeNo) -> Result<()> {
-    let call = tokio::task::spawn_blocking(move || procfs::system_call(reader.thread, PROC_TIMEOUT));
-    match tokio::time::timeout(PROC_TIMEOUT, call).await {
-        Ok(Ok(Some(call))) if LOOKS.contains(&call) || OLDER_LOOKS.contains(&call) => Ok(()),
-        call => note_open(cache, outcomes, reader, inode, !matches!(call, Ok(Ok(Some(_))))).await,
+    match intent_of(reader.thread).await {
+        Intent::Look => Ok(()),
+        intent => note_open(cache, outcomes, reader, inode, intent == Intent::Hidden).await,
     }
 }
 
@@ -116,4 +134,22 @@ pub async fn check_members(
         }
     }
     obstacles
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_thread_whose_system_call_is_not_named_in_time_counts_as_opening() {
+        let mut shell = Command::new("sh");
+        let mut busy = shell.args(["-c", "echo; while :; do :; done"]).stdout(Stdio::piped()).spawn().unwrap();
+        busy.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+        let intent = intent_of(busy.id() as i32).await;
+        busy.kill().and_then(|()| busy.wait()).unwrap();
+        assert_eq!(intent, Intent::Open);
+    }
 }
