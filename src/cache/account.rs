@@ -1,5 +1,6 @@
 //! What the transfer layer is given of a resource: its holders, its disk quota, and a way to report back.
 
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -152,12 +153,10 @@ impl FetchContext for Account {
         }
     }
 
-    fn report_wrong(&self, offset: u64) {
+    fn report_wrong(&self, place: Range<u64>) {
         let (disk, id) = (self.disk(), &self.quota.id);
-        if let Err(error) = fs_err::File::create(disk.resource_file(id, super::record::WRONG)) {
-            tracing::warn!(%error, "cannot note that a resource has a wrong file");
-        }
-        disk.seat.iter().for_each(|seat| seat.report_rot(id, Some(offset)));
+        super::stated::mark_wrong(&disk, id, &place);
+        disk.seat.iter().for_each(|seat| seat.report_rot(id, Some(place.start)));
     }
 
     fn recall_wrong(&self, offset: u64, fault: &Fault) {

@@ -19,7 +19,7 @@ use crate::stored::{self, Parsed};
 pub const CONTENT: [&str; 4] = ["raw", "index", "pack", "table"];
 /// Content and listings count towards the target size. Records and logs are bounded by the number of resources instead.
 const COUNTED: [&str; 5] = ["raw", "index", "pack", "table", "list"];
-/// Marks a resource of which a file has failed its stated digest.
+/// Marks a resource that no new container gets. Each line is the place of a file that has failed its stated digest.
 pub(super) const WRONG: &str = "wrong";
 /// The first release also wrote `failures`.
 const DESCRIPTIONS: [&str; 8] =

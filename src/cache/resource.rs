@@ -98,6 +98,11 @@ impl Resource {
     }
 
     fn load(&self, disk: &Disk) -> Result<Content> {
+        let content = self.load_files(disk)?;
+        super::stated::load_wrong(disk, &self.record.id, &content).map(|()| content)
+    }
+
+    fn load_files(&self, disk: &Disk) -> Result<Content> {
         let cache = self.account.cache.upgrade().ok_or_else(|| Fault::other("the node is stopping"))?;
         let Record { id, url, version, size, ranges, validated, sha256, .. } = self.record.clone();
         let listing = self.record.directory.then(|| StoredListing::at(disk.resource_file(&id, "list")));

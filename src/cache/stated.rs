@@ -3,22 +3,55 @@
 //! Such a file counts as an unchecked member, so a verdict waits for it, and a wrong one fails only those who opened it.
 //! Its resource is then left to its holders as it is, and the next container gets a new one.
 
+use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Cache, Resource};
+use super::record::WRONG;
+use super::{Cache, Disk, Resource};
 use crate::archive::{Body, Data, Node, Store, Tree};
-use crate::content::{Archive, Awaiting};
+use crate::content::{Archive, Awaiting, Content};
 use crate::error::{Cause, Fault, Result};
 use crate::resource::Kind;
 use crate::scheduler::Reader;
 use crate::store::Level;
-use crate::transfer::FetchContext;
+use crate::transfer::{FetchContext, RemoteFile};
 
 /// Where a directory's file lies in the cache file.
 pub(super) fn place_of(member: &Node) -> Option<Range<u64>> {
     let Body::File(Data::Flat(Store::Raw, start)) = member.body else { return None };
     Some(start..start.saturating_add(member.size))
+}
+
+/// Keeps new containers from the resource `id`, and every server from the bytes at `place`.
+pub(super) fn mark_wrong(disk: &Disk, id: &str, place: &Range<u64>) {
+    // The first newline ends whatever a full disk has cut short.
+    let line = format!("\n{}..{}\n", place.start, place.end);
+    let file = fs_err::OpenOptions::new().append(true).create(true).open(disk.resource_file(id, WRONG));
+    if let Err(error) = file.and_then(|mut file| file.write_all(line.as_bytes())) {
+        tracing::warn!(%error, "cannot note that a resource has a wrong file");
+    }
+}
+
+/// Takes in the places that other servers have marked. An archive and its index fail together.
+pub(super) fn load_wrong(disk: &Disk, id: &str, content: &Content) -> Result<()> {
+    for remote in content.remotes().into_iter().filter(|remote| remote.source.states_digests()) {
+        let marks = match fs_err::read_to_string(disk.resource_file(id, WRONG)) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
+            marks => marks?,
+        };
+        let parse = |(start, end): (&str, &str)| Some(start.parse().ok()?..end.parse().ok()?);
+        for place in marks.lines().filter_map(|line| parse(line.split_once("..")?)) {
+            if !place.is_empty() && remote.wrong.check(&place).is_ok() {
+                remote.wrong.add(place, found_wrong_elsewhere());
+            }
+        }
+    }
+    Ok(())
+}
+
+fn found_wrong_elsewhere() -> Fault {
+    Cause::Damaged.fault("the source sent a file that failed its own SHA-256, so wrong bytes may have been read")
 }
 
 impl Resource {
@@ -80,7 +113,12 @@ impl Cache {
     /// The same for a file that another node has found wrong.
     pub(super) fn take_report_of_wrong_file(&self, resource: &Arc<Resource>, offset: u64) {
         self.catalog.hide(resource.record.serial);
-        let message = "the source sent a file that failed its own SHA-256, so wrong bytes may have been read";
-        self.recall_wrong_file(resource, offset, Cause::Damaged.fault(message));
+        if let Ok(content) = resource.content() {
+            if let Err(fault) = load_wrong(&resource.account.disk(), &resource.record.id, &content) {
+                tracing::warn!(error = fault.message, "cannot read which file another node has found wrong");
+            }
+            content.remotes().into_iter().for_each(RemoteFile::give_up_wrong);
+        }
+        self.recall_wrong_file(resource, offset, found_wrong_elsewhere());
     }
 }

@@ -1,5 +1,6 @@
 //! What a fetch needs to know of the cache: whose credentials to use, and whose disk space.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -51,8 +52,8 @@ pub trait FetchContext: Send + Sync {
     fn measure(&self, _measurement: Measurement) {}
     /// Bytes of the member `node` were served, and have now failed their checksum. This may block.
     fn recall(&self, node: u32, fault: &Fault);
-    /// Tells later servers and other nodes that the file at `offset` has failed its stated digest. This may block.
-    fn report_wrong(&self, _offset: u64) {}
+    /// Tells later servers and other nodes that the file at `place` has failed its stated digest. This may block.
+    fn report_wrong(&self, _place: Range<u64>) {}
     /// Fails those who may have been served bytes of that file. This does not block.
     fn recall_wrong(&self, _offset: u64, _fault: &Fault) {}
 }

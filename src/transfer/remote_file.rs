@@ -545,14 +545,20 @@ impl RemoteFile {
         self.wrong.add(place.clone(), fault.clone());
         let (context, offset) = (self.context.clone(), place.start);
         let report = move |_: &SparseFile| {
-            context.report_wrong(offset);
+            context.report_wrong(place);
             Ok(())
         };
         let _ = self.cached.on_disk(report).await;
         self.context.recall_wrong(offset, &fault);
+        self.give_up_wrong();
+    }
+
+    /// Fails those who wait for bytes of a wrong file, and asks for no more of them.
+    pub fn give_up_wrong(self: &Arc<Self>) {
         self.advance(|state| {
+            self.report_missing(self.source.everything());
             for waiter in state.waiters.extract_if(.., |waiter| self.wrong.check(&waiter.range).is_err()) {
-                let _ = waiter.done.send(Err(fault.clone()));
+                let _ = waiter.done.send(self.wrong.check(&waiter.range));
             }
         });
     }

@@ -33,7 +33,7 @@ impl WrongFiles {
         self.0.lock().first().map(|(_, fault)| fault.clone())
     }
 
-    pub(super) fn add(&self, place: Range<u64>, fault: Fault) {
+    pub fn add(&self, place: Range<u64>, fault: Fault) {
         self.0.lock().push((place, fault));
     }
 

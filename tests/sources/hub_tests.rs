@@ -274,24 +274,51 @@ fn a_verdict_waits_for_the_sha256_of_a_file_that_was_read_in_part() {
     }
 }
 
-#[test]
-fn another_node_on_the_cache_fails_its_reader_of_a_wrong_file_and_blames_the_source() {
+/// Runs `task` on demand, in one of two nodes on a cache. `$other` has the second find `model.safetensors` wrong.
+fn run_beside_another_node(task: &str) -> Outcome {
     let (hub, _) = model_with_a_wrong_file();
     let mut sandbox = hub.sandbox();
     sandbox.write("config.toml", "cache_dirs = ['cache']");
     let config = sandbox.path("config.toml").display().to_string();
     sandbox.environment.push(("SIDEFS_CONFIG".into(), config));
-    let other =
-        "env -u SIDEFS_MOUNT SLURM_JOB_ID=2 sidefs run --files hf://o/m -- cksum m/model.safetensors > /dev/null 2>&1";
-    let task = format!("head -c 1 m/model.safetensors > /dev/null; cd; ! {other}");
+    let other = "env -C $HOME -u SIDEFS_MOUNT SLURM_JOB_ID=2 sidefs run --files hf://o/m -- cksum m/model.safetensors";
+    let task = task.replace("$other", &format!("! {other} > /dev/null 2>&1"));
     let reader =
         sandbox.sh(&format!("SLURM_JOB_ID=1 sidefs run --fetch demand --files hf://o/m -- sh -c '{task}'")).run();
     for job in 1..3 {
         let status = sandbox.sh(&format!("SLURM_JOB_ID={job} sidefs status --json")).json();
         sandbox.sh(&format!("timeout 60 sidefs unmount --force {}", status["mount"])).ok();
     }
+    reader
+}
+
+#[test]
+fn another_node_on_the_cache_fails_its_reader_of_a_wrong_file_and_blames_the_source() {
+    let reader = run_beside_another_node("head -c 1 m/model.safetensors > /dev/null; $other");
     assert_eq!(reader.code, 125);
     reader.says(&["failed its own SHA-256"]);
+}
+
+#[test]
+fn a_file_that_another_node_has_found_wrong_is_not_served() {
+    // Making a container has the first node take the report before the read.
+    let news = "sidefs run --files hf://o/m/config.json -- true";
+    let task = format!("cat m/config.json; $other; {news}; ! head -c 1 m/model.safetensors");
+    let reader = run_beside_another_node(&task);
+    assert_eq!((reader.code, reader.stdout.as_str()), (125, "one"));
+    reader.says(&["failed its own SHA-256"]);
+}
+
+#[test]
+fn a_wrong_file_is_not_served_after_a_reload() {
+    let (_hub, node) = model_with_a_wrong_file();
+    for (uri, path) in [("hf://o/m", "m/model.safetensors"), ("hf://o/m/model.safetensors", "model.safetensors")] {
+        let mut holder = Task::start(&node, None, &format!("--fetch demand --files {uri}"));
+        node.sh(&format!("sidefs run --files {uri} -- cksum {path}")).fails(&["expected sha256"]);
+        node.sh("sidefs reload").ok();
+        assert!(!holder.does(&format!("head -c 1 {path}")));
+        holder.fails(&["failed its own SHA-256"]);
+    }
 }
 
 fn flipped(content: &[u8], offset: usize) -> Vec<u8> {
