@@ -159,13 +159,12 @@ impl FetchContext for Account {
         disk.seat.iter().for_each(|seat| seat.report_rot(id, Some(place.start)));
     }
 
-    fn recall_wrong(&self, offset: u64, fault: &Fault) {
+    async fn recall_wrong(&self, offset: u64, fault: Fault) {
         if let Some(cache) = self.cache.upgrade()
             && let Some(resource) = cache.by_id(&self.quota.id)
         {
             cache.catalog.hide(resource.record.serial);
-            let fault = fault.clone();
-            tokio::task::spawn_blocking(move || cache.recall_wrong_file(&resource, offset, fault));
+            let _ = tokio::task::spawn_blocking(move || resource.recall_wrong_file(offset, fault)).await;
         }
     }
 

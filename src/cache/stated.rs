@@ -12,7 +12,6 @@ use super::{Cache, Disk, Resource};
 use crate::archive::{Body, Data, Node, Store, Tree};
 use crate::content::{Archive, Awaiting, Content};
 use crate::error::{Cause, Fault, Result};
-use crate::resource::Kind;
 use crate::scheduler::Reader;
 use crate::store::Level;
 use crate::transfer::{FetchContext, RemoteFile};
@@ -89,28 +88,49 @@ impl Resource {
         Ok(has_passed)
     }
 
-    /// The node whose readers have used the file at `offset`. An archive has none, since its members are checked.
-    fn node_at(&self, offset: u64) -> Option<u32> {
-        if self.record.kind == Kind::File && !self.record.directory {
-            return Some(Tree::ROOT);
+    /// Waits for the digest of a zip that holders who fetch on demand have looked into.
+    pub async fn check_shown_names(&self) -> Result<()> {
+        match self.loaded() {
+            Some(Content::Archive(archive)) => archive.check_shown_names().await,
+            _ => Ok(()),
         }
-        let tree = self.content().ok().filter(|_| self.record.directory)?.into_archive().ok()?.cached_tree().ok()??;
-        let has_offset = |node: Node| place_of(&node).is_some_and(|place| place.contains(&offset));
-        (0..tree.node_count() as u32).find(|node| tree.node(*node).is_ok_and(has_offset))
+    }
+
+    /// The nodes that may have been served unchecked from the files whose places are `in_doubt`. `None` stands for an
+    /// archive's names, whose readers cannot be told from its other holders.
+    fn served_of(&self, in_doubt: impl Fn(&Range<u64>) -> bool) -> Vec<Option<u32>> {
+        let if_all_in_doubt = |node| Vec::from_iter(in_doubt(&(0..self.record.size)).then_some(node));
+        if !self.record.is_tree() {
+            return if_all_in_doubt(Some(Tree::ROOT));
+        }
+        let Ok(Content::Archive(archive)) = self.content() else { return Vec::new() };
+        let Ok(Some(tree)) = archive.cached_tree() else { return Vec::new() };
+        if !self.record.directory {
+            return if archive.rests_on_stated_digest(&tree) { if_all_in_doubt(None) } else { Vec::new() };
+        }
+        let is_meant =
+            |it: Node| it.size > Archive::SERVED_WHOLE_BYTES && place_of(&it).is_some_and(|it| in_doubt(&it));
+        (0..tree.node_count() as u32).filter(|node| tree.node(*node).is_ok_and(is_meant)).map(Some).collect()
+    }
+
+    /// Fails the readers of `nodes`, and has the kernel forget them. This waits for the disk.
+    fn recall_served(&self, nodes: Vec<Option<u32>>, fault: Fault) {
+        let cache = self.account.cache.upgrade();
+        let Some(observer) = cache.as_ref().and_then(|cache| cache.observer.get()) else { return };
+        nodes.iter().for_each(|node| observer.recall_readers(self, *node, &fault));
+        // Dropping pages waits for the reads that are under way.
+        let account = self.account.clone();
+        std::thread::spawn(move || nodes.into_iter().flatten().for_each(|node| account.recall(node, &fault)));
+    }
+
+    /// Fails the readers of the wrong file at `offset`. This waits for the disk.
+    pub(super) fn recall_wrong_file(&self, offset: u64, fault: Fault) {
+        self.recall_served(self.served_of(|place| place.contains(&offset)), fault);
     }
 }
 
 impl Cache {
-    /// Fails the readers of the wrong file at `offset`, and has the kernel forget it. This waits for the disk.
-    pub(super) fn recall_wrong_file(&self, resource: &Arc<Resource>, offset: u64, fault: Fault) {
-        let Some((node, observer)) = resource.node_at(offset).zip(self.observer.get()) else { return };
-        observer.recall_readers(resource, Some(node), &fault);
-        // Dropping pages waits for the reads that are under way.
-        let account = resource.account.clone();
-        tokio::task::spawn_blocking(move || account.recall(node, &fault));
-    }
-
-    /// The same for a file that another node has found wrong.
+    /// Stops serving a file that another node has found wrong, and fails its readers.
     pub(super) fn take_report_of_wrong_file(&self, resource: &Arc<Resource>, offset: u64) {
         self.catalog.hide(resource.record.serial);
         if let Ok(content) = resource.content() {
@@ -119,6 +139,6 @@ impl Cache {
             }
             content.remotes().into_iter().for_each(RemoteFile::give_up_wrong);
         }
-        self.recall_wrong_file(resource, offset, found_wrong_elsewhere());
+        resource.recall_wrong_file(offset, found_wrong_elsewhere());
     }
 }

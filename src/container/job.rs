@@ -125,6 +125,9 @@ pub async fn bind(cache: &Arc<Cache>, job: &Job, requester: &Requester) -> Resul
     for (_, hold) in pairs().filter(|(entry, _)| entry.fetch == FetchMode::Opened) {
         hold.resource.resume_at_next_look().await;
     }
+    for (entry, hold) in pairs().filter(|(entry, _)| is_wanted_whole(entry)) {
+        hold.resource.check_shown_names().await.during(|| entry.failed_to_fetch())?;
+    }
     let eager = pairs().filter(|(entry, _)| entry.fetch == FetchMode::Eager);
     let finish = |(entry, hold): (&Entry, &Hold)| {
         let (resource, action) = (hold.resource.clone(), entry.failed_to_fetch());

@@ -191,6 +191,10 @@ impl Archive {
     /// The member table. Asking for it counts as a look inside, which starts the fill.
     pub async fn tree(&self) -> Result<Arc<Tree>> {
         let tree = self.table.get().await?;
+        if self.rests_on_stated_digest(&tree) && self.remote().context.wants_all() {
+            // The table may have been made while all holders fetched on demand.
+            self.remote().wait(self.remote().source.everything(), Level::Written, Reader::Task).await?;
+        }
         self.start_replay(&tree).await?;
         if !self.is_whole() {
             self.remotes().for_each(|remote| remote.touch());
@@ -200,6 +204,23 @@ impl Archive {
             self.check_not_wrong()?;
         }
         Ok(tree)
+    }
+
+    /// Whether nothing but the digest that the source states for the cached archive vouches for the names in `tree`.
+    pub fn rests_on_stated_digest(&self, tree: &Tree) -> bool {
+        self.is_unindexed_and_stated() && tree.whole_pack_crc.is_none()
+    }
+
+    fn is_unindexed_and_stated(&self) -> bool {
+        matches!(self.table.source, TableSource::Archive { .. }) && self.remote().source.states_digests()
+    }
+
+    /// Waits for that digest if names may have been shown before it, since the kernel gives those to anyone unasked.
+    pub async fn check_shown_names(&self) -> Result<()> {
+        if self.is_unindexed_and_stated() && self.table.is_made() && !self.remote().is_whole() {
+            self.tree().await?;
+        }
+        Ok(())
     }
 
     /// Fails if the archive has failed the digest that its source states. A directory's files have their own.

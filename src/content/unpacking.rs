@@ -135,8 +135,9 @@ impl<'a> Unpacking<'a> {
             self.input.fault().filter(|fault| fault.cause == Cause::Damaged).map_or_else(unchanged, Err)?;
         }
         let Outcome::Filled(stored) = outcome? else { return Err(Call::unexpected()) };
-        if self.is_streaming && self.input.source.states_digests() {
-            // The worker may have stopped short of a tar's end, and only the whole shows that it has read right bytes.
+        let may_wait = self.is_streaming || matches!(source, TableSource::Archive { .. }) && context.wants_all();
+        if may_wait && self.input.source.states_digests() {
+            // Only the whole shows that the worker has read right bytes. No CRC covers a zip's names.
             self.consumed.insert(self.input.source.everything());
         }
         let proofs = self.consumed.iter().map(|range| self.input.wait(range.clone(), Level::Proven, Reader::Task));

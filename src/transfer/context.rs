@@ -54,8 +54,8 @@ pub trait FetchContext: Send + Sync {
     fn recall(&self, node: u32, fault: &Fault);
     /// Tells later servers and other nodes that the file at `place` has failed its stated digest. This may block.
     fn report_wrong(&self, _place: Range<u64>) {}
-    /// Fails those who may have been served bytes of that file. This does not block.
-    fn recall_wrong(&self, _offset: u64, _fault: &Fault) {}
+    /// Fails those who may have been served bytes of that file.
+    async fn recall_wrong(&self, _offset: u64, _fault: Fault) {}
 }
 
 /// Room on the disk for bytes that are about to be written.

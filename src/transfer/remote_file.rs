@@ -549,7 +549,7 @@ impl RemoteFile {
             Ok(())
         };
         let _ = self.cached.on_disk(report).await;
-        self.context.recall_wrong(offset, &fault);
+        self.context.recall_wrong(offset, fault).await;
         self.give_up_wrong();
     }
 

@@ -390,19 +390,28 @@ fn a_tar_whose_cache_file_was_lost_is_checked_again() {
 }
 
 #[test]
-fn a_wrong_zip_fails_no_task_for_a_member_that_has_passed_its_crc() {
+fn no_task_passes_on_the_names_of_a_zip_that_fails_its_sha256() {
     if !needs(&["zip"]) {
         return;
     }
-    let (_hub, node, _) = wrong_archive("zip -q a.zip first second; mv a.zip a", 3 * MIB);
-    let mut early = Task::start(&node, None, "--fetch demand --archives hf://o/m/a");
-    assert!(early.does("cat a/first"));
-    let mut late = Task::start(&node, None, "--archives hf://o/m/a");
-    late.does("cat a/first");
-    eventually("the fill finds out", || node.resources()[0]["state"] == "failed");
-    eventually("it is no longer served", || !late.does("cat a/first"));
-    late.fails(&["expected sha256"]);
-    early.succeeds_silently();
+    let (hub, node, archive) = wrong_archive("zip -q a.zip first second; mv a.zip a", 0);
+    // No CRC covers the central directory, in which `second` becomes `recond`.
+    let name = archive.windows(6).rposition(|bytes| bytes == b"second").unwrap();
+    hub.store.put(&sha256(&archive), flipped(&archive, name));
+    let run = |options: &str| node.sh(&format!("sidefs run {options} --archives hf://o/m/a -- ls a/"));
+    for options in ["", "--stop-on-error"] {
+        assert_eq!(run(options).fails(&["expected sha256"]).stdout, "");
+    }
+
+    // On demand the names are shown unchecked, and the kernel then has them for the next task too.
+    let (sent, mut early) = (hub.store.bytes_sent(), Task::start(&node, None, "--fetch demand --archives hf://o/m/a"));
+    assert!(early.does("ls a/ | grep recond"));
+    assert!(hub.store.bytes_sent() - sent < 3 * MIB as u64);
+    assert_eq!(run("").fails(&["expected sha256"]).stdout, "");
+    early.fails(&["expected sha256"]);
+
+    hub.store.put(&sha256(&archive), &archive);
+    assert_eq!(run("").ok(), "first\nsecond");
 }
 
 #[test]
