@@ -168,6 +168,11 @@ impl FetchContext for Account {
         }
     }
 
+    fn recall_lost(&self) {
+        let (cache, id) = (self.cache.clone(), self.quota.id.clone());
+        tokio::task::spawn_blocking(move || cache.upgrade()?.by_id(&id).map(|resource| resource.recall_lost()));
+    }
+
     fn recall(&self, node: u32, fault: &Fault) {
         if let Some(cache) = self.cache.upgrade()
             && let Some((observer, resource)) = cache.observer.get().zip(cache.by_id(&self.quota.id))

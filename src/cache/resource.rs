@@ -44,8 +44,9 @@ pub struct Resource {
     pub(super) looks: Looks,
     /// Loaded on first use, so that a node with many resources starts quickly.
     content: Mutex<Option<Content>>,
-    /// Held while the content is loaded or replaced. `content` is not, since a disk may take long to answer.
-    loading: Mutex<()>,
+    /// Held while the content is loaded or replaced, or its loss is settled. `content` is not, since a disk may take
+    /// long to answer.
+    pub(super) loading: Mutex<()>,
     declarers: Mutex<Option<Vec<u32>>>,
 }
 
@@ -237,15 +238,17 @@ impl Resource {
         let was_misread = |resource: &Self| resource.content()?.into_archive()?.was_misread();
         match self.load_content().await {
             _ if self.account.disk().has_failed() => false,
-            Ok(content) if content.remote().source.states_digests() && self.has_wrong_file().await => false,
+            Ok(content) if content.remote().source.states_digests() && self.has_wrong_file(content.remote()).await => {
+                false
+            }
             Ok(Content::Archive(archive)) => archive.is_read_right() || self.read_disk(was_misread).await == Ok(false),
             loaded => loaded.is_ok(),
         }
     }
 
-    async fn has_wrong_file(self: &Arc<Self>) -> bool {
+    async fn has_wrong_file(self: &Arc<Self>, remote: &RemoteFile) -> bool {
         let is_marked = |it: &Self| Ok(it.account.disk().resource_file(&it.record.id, WRONG).try_exists()?);
-        self.read_disk(is_marked).await != Ok(false)
+        self.settle_loss(remote).await.is_err() || self.read_disk(is_marked).await != Ok(false)
     }
 
     pub fn fetched_bytes(&self) -> u64 {
@@ -377,6 +380,7 @@ impl Resource {
         fresh.remotes().iter().for_each(|remote| remote.mark_once_whole());
         self.account.move_to(disk);
         *self.content.lock() = Some(fresh);
+        self.recall_unfinished(content.as_ref().map(|old| old.remote().cached.with_written(Clone::clone)).as_ref());
         content.iter().flat_map(Content::cache_files).for_each(SparseFile::close);
         true
     }

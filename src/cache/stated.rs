@@ -7,6 +7,8 @@ use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
+use rangemap::RangeSet;
+
 use super::record::WRONG;
 use super::{Cache, Disk, Resource};
 use crate::archive::{Body, Data, Node, Store, Tree};
@@ -81,6 +83,7 @@ impl Resource {
             remote.wait(place.clone(), Level::Written, Reader::Task).await?;
         }
         let has_passed = remote.cached.covers(&place, Level::Written);
+        self.settle_loss(remote).await?;
         // Another node may have found it wrong.
         if let Some(cache) = self.account.cache.upgrade() {
             cache.await_news().await?;
@@ -121,6 +124,36 @@ impl Resource {
         // Dropping pages waits for the reads that are under way.
         let account = self.account.clone();
         std::thread::spawn(move || nodes.into_iter().flatten().for_each(|node| account.recall(node, &fault)));
+    }
+
+    /// Notices if the cache file has gone, and waits until the readers of what went unchecked with it have been failed.
+    pub(super) async fn settle_loss(self: &Arc<Self>, remote: &RemoteFile) -> Result<()> {
+        remote.cached.open_at(0..0, Level::Written).await?;
+        let resource = self.clone();
+        Ok(tokio::task::spawn_blocking(move || resource.recall_lost()).await?)
+    }
+
+    /// Fails the readers of what went unchecked with a cache file. This waits for the disk.
+    pub(super) fn recall_lost(&self) {
+        let _turn = self.loading.lock();
+        if let Some(written) = self.loaded().and_then(|content| content.remote().cached.take_lost()) {
+            self.recall_unfinished(Some(&written));
+        }
+    }
+
+    /// Fails the readers of the files of which a lost copy had only a part, since another copy's digest says nothing
+    /// about what they got. Without `written`, that may be any file.
+    pub(super) fn recall_unfinished(&self, written: Option<&RangeSet<u64>>) {
+        if !self.loaded().is_some_and(|content| content.remote().source.states_digests()) {
+            return;
+        }
+        let nodes = self.served_of(|place| written.is_none_or(|it| it.overlaps(place) && it.gaps(place).count() > 0));
+        if !nodes.is_empty() {
+            // The files may be fetched again. But a new container must not meet what the kernel still has of them.
+            mark_wrong(&self.account.disk(), &self.record.id, &(0..0));
+            let message = "its cached copy was lost before its SHA-256 was checked, so wrong bytes may have been read";
+            self.recall_served(nodes, Fault::other(message).hint("Run the task again"));
+        }
     }
 
     /// Fails the readers of the wrong file at `offset`. This waits for the disk.

@@ -28,6 +28,8 @@ pub(super) struct Coverage {
     pub proven: RangeSet<u64>,
     pub unproven: Vec<Piece>,
     pub closed: bool,
+    /// What was written of an unfinished file that has been forgotten, until somebody takes note of that.
+    pub lost: Option<RangeSet<u64>>,
 }
 
 /// What the file on the disk should look like at one moment.
@@ -78,7 +80,9 @@ impl Coverage {
 
     /// Knows of no file any more.
     pub fn forget(&mut self) {
-        *self = Self { generation: self.generation, closed: self.closed, ..Self::default() };
+        let may_be_served = !self.proven.is_empty() && !self.is_whole();
+        let lost = self.lost.take().or_else(|| may_be_served.then(|| std::mem::take(&mut self.written)));
+        *self = Self { generation: self.generation, closed: self.closed, lost, ..Self::default() };
         self.next_generation();
     }
 

@@ -56,6 +56,8 @@ pub trait FetchContext: Send + Sync {
     fn report_wrong(&self, _place: Range<u64>) {}
     /// Fails those who may have been served bytes of that file.
     async fn recall_wrong(&self, _offset: u64, _fault: Fault) {}
+    /// Fails those who may have been served bytes that were lost before their digest's check. This does not block.
+    fn recall_lost(&self) {}
 }
 
 /// Room on the disk for bytes that are about to be written.

@@ -445,6 +445,9 @@ impl RemoteFile {
         if std::mem::replace(&mut state.generation, generation) == generation {
             return;
         }
+        if self.cached.has_lost_a_part() && self.source.states_digests() {
+            self.context.recall_lost();
+        }
         if let Err(fault) = self.check_fetchable(state) {
             self.fail(state, fault, &self.source.everything());
         }

@@ -415,6 +415,49 @@ fn no_task_passes_on_the_names_of_a_zip_that_fails_its_sha256() {
 }
 
 #[test]
+fn a_task_fails_if_what_it_read_is_lost_before_its_check() {
+    let (hub, node) = model();
+    let hash = sha256(&weights(1));
+    for (uri, path) in [("hf://o/m", "m/model.bin"), ("hf://o/m/model.bin", "model.bin")] {
+        for next in ["true", "sidefs reload", &format!("tail -c 1 {path}")] {
+            node.sh("sidefs cache clean").ok();
+            hub.store.put(&hash, flipped(&weights(1), 0));
+            let mut reader = Task::start(&node, None, &format!("--fetch demand --files {uri}"));
+            assert!(reader.does(&format!("head -c 1 {path}")));
+            hub.store.put(&hash, weights(1));
+            node.sh("rm cache/v1/resources/*.raw").ok();
+            reader.does(next);
+            let mut later = Task::start(&node, None, &format!("--files {uri}"));
+            assert!(later.does(&format!("sha256sum {path} | grep {hash}")), "{next}");
+            later.succeeds_silently();
+            reader.fails(&["lost before its SHA-256 was checked"]);
+        }
+    }
+}
+
+#[test]
+fn a_task_fails_if_what_it_read_was_on_a_disk_that_fails_before_its_check() {
+    let (hub, _) = model();
+    let node = Node::start_in(hub.sandbox(), "cache_dirs = ['cache', 'second']\nclean_interval = '50ms'");
+    let mut reader = Task::start(&node, None, "--fetch demand --files hf://o/m");
+    assert!(reader.does("head -c 1 m/model.bin"));
+    node.sh("disk=$(dirname */v1/resources/*.raw); mv $disk $disk.gone").ok();
+    eventually("it has been moved", || node.sh("ls */v1/resources/*.json").run().code == 0);
+    reader.fails(&["lost before its SHA-256 was checked"]);
+}
+
+#[test]
+fn losing_the_cache_file_fails_only_the_reader_of_a_file_that_had_not_passed() {
+    let (_hub, node) = model();
+    let [mut whole, mut part] = [(); 2].map(|()| Task::start(&node, None, "--fetch demand --files hf://o/m"));
+    assert!(whole.does("cat m/model.bin") && part.does("tail -c 1 m/onnx/model.onnx"));
+    node.sh("rm cache/v1/resources/*.raw").ok();
+    part.fails(&["lost before its SHA-256 was checked"]);
+    assert!(whole.does("cat m/model.bin m/config.json"));
+    whole.succeeds_silently();
+}
+
+#[test]
 fn a_guarded_task_that_cannot_be_traced_fetches_nothing_by_stat_and_gets_no_unchecked_byte() {
     if !needs_root() {
         return;

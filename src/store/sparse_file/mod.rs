@@ -152,6 +152,15 @@ impl SparseFile {
         !self.state.lock().unproven.is_empty()
     }
 
+    pub fn has_lost_a_part(&self) -> bool {
+        self.state.lock().lost.is_some()
+    }
+
+    /// Returns, once, what was written of an unfinished copy that has gone.
+    pub fn take_lost(&self) -> Option<RangeSet<u64>> {
+        self.state.lock().lost.take()
+    }
+
     pub fn generation(&self) -> Generation {
         self.state.lock().generation
     }
