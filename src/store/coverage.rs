@@ -1,5 +1,6 @@
 //! What a node knows of one cache file's content. It follows from the file's journal.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use rangemap::RangeSet;
@@ -28,8 +29,16 @@ pub(super) struct Coverage {
     pub proven: RangeSet<u64>,
     pub unproven: Vec<Piece>,
     pub closed: bool,
-    /// What was written of an unfinished file that has been forgotten, until somebody takes note of that.
-    pub lost: Option<RangeSet<u64>>,
+    /// A hash of the proven pieces with their CRCs, in the journal's order.
+    pub proofs: u64,
+    /// It stays until somebody takes note of it, or the next file turns out to begin with the same proven pieces.
+    pub lost: Option<Lost>,
+}
+
+/// An unfinished file that has been forgotten.
+pub(super) struct Lost {
+    pub written: RangeSet<u64>,
+    proofs: u64,
 }
 
 /// What the file on the disk should look like at one moment.
@@ -54,6 +63,10 @@ impl Coverage {
             match record {
                 Record::Size(size) => self.size = Some(size),
                 Record::Proven(piece) => {
+                    let mut hasher = DefaultHasher::new();
+                    (self.proofs, &piece.range, piece.crc32).hash(&mut hasher);
+                    self.proofs = hasher.finish();
+                    self.lost.take_if(|lost| lost.proofs == self.proofs);
                     self.written.insert(piece.range.clone());
                     self.proven.insert(piece.range);
                     has_proofs = true;
@@ -81,7 +94,8 @@ impl Coverage {
     /// Knows of no file any more.
     pub fn forget(&mut self) {
         let may_be_served = !self.proven.is_empty() && !self.is_whole();
-        let lost = self.lost.take().or_else(|| may_be_served.then(|| std::mem::take(&mut self.written)));
+        let this = may_be_served.then(|| Lost { written: std::mem::take(&mut self.written), proofs: self.proofs });
+        let lost = self.lost.take().or(this);
         *self = Self { generation: self.generation, closed: self.closed, lost, ..Self::default() };
         self.next_generation();
     }

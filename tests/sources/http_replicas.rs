@@ -401,7 +401,8 @@ fn no_twin_vouches_for_an_earlier_range_once_a_later_one_has_met_another_version
         };
         Reply::range_of(content, request).with("ETag", etag)
     });
-    assert!(Node::start().sh(&format!("sidefs run --fetch eager --files {url} -- cat f")).ok() == pinned);
+    let node = Node::with_config("retry_for = '1min'");
+    assert!(node.sh(&format!("sidefs run --fetch eager --files {url} -- cat f")).ok() == pinned);
 }
 
 #[test]

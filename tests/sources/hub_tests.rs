@@ -310,6 +310,21 @@ fn a_file_that_another_node_has_found_wrong_is_not_served() {
 }
 
 #[test]
+fn a_suspended_job_does_not_fail_another_that_has_read_a_part_of_its_file() {
+    if !needs(&["python3"]) {
+        return;
+    }
+    // A lock on the cache file without a sign of life is what a suspended job leaves.
+    let program = "import fcntl, glob, os, subprocess; \
+        raw = open(glob.glob(os.path.expanduser(\"~/cache/v1/resources/*.raw\"))[0], \"r+\"); \
+        fcntl.lockf(raw, fcntl.LOCK_EX, 1, 6 << 20); \
+        subprocess.check_call([\"sha256sum\", \"m/model.bin\"]); \
+        print(os.fstat(raw.fileno()).st_nlink)";
+    let reader = run_beside_another_node(&format!("head -c 1 m/model.bin > /dev/null; python3 -c \"$0\"' '{program}"));
+    assert_eq!((reader.code, reader.stdout), (0, format!("{}  m/model.bin\n0\n", sha256(&weights(1)))));
+}
+
+#[test]
 fn a_wrong_file_is_not_served_after_a_reload() {
     let (_hub, node) = model_with_a_wrong_file();
     for (uri, path) in [("hf://o/m", "m/model.safetensors"), ("hf://o/m/model.safetensors", "model.safetensors")] {

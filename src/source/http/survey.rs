@@ -135,7 +135,7 @@ pub(super) fn compare(pinned: &Version, response: &Response, wanted: Wanted<'_>)
 fn is_cached_from_before(response: &Response, pinned: &Version) -> bool {
     let age = text(response, header::AGE).and_then(|age| age.parse::<u32>().ok());
     let cached = age.map(|age| jiff::Timestamp::now().as_second() - i64::from(age));
-    cached.is_some_and(|cached| pinned.mtime.is_none_or(|written| cached < written.as_second()))
+    cached.zip(pinned.mtime).is_some_and(|(cached, written)| cached < written.as_second())
 }
 
 impl Other {

@@ -156,11 +156,6 @@ impl SparseFile {
         self.state.lock().lost.is_some()
     }
 
-    /// Returns, once, what was written of an unfinished copy that has gone.
-    pub fn take_lost(&self) -> Option<RangeSet<u64>> {
-        self.state.lock().lost.take()
-    }
-
     pub fn generation(&self) -> Generation {
         self.state.lock().generation
     }
@@ -217,6 +212,13 @@ impl SparseFile {
             return Ok(None);
         }
         Ok(file)
+    }
+
+    /// Returns, once, what was written of an unfinished copy that has gone.
+    pub fn take_lost(&self) -> Option<RangeSet<u64>> {
+        // Whoever has the journal may be carrying those bytes over to a new file.
+        let _journal = self.has_lost_a_part().then(|| self.lock_journal());
+        self.state.lock().lost.take().map(|lost| lost.written)
     }
 
     /// Forgets the content, and then deletes it.

@@ -2,9 +2,10 @@
 //!
 //! Each claims a range before it writes there, by a lock on that range of the file itself. Whatever may still write
 //! through the descriptor therefore keeps the claim. A stopped node's claim cannot be taken from it, since it may go on
-//! writing at any time, so the whole file is begun anew and the old one is left to it.
+//! writing at any time, so what is proven is copied to a new file and the old one is left to it.
 
 use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,8 +14,9 @@ use std::time::SystemTime;
 use parking_lot::MutexGuard;
 use rangemap::RangeSet;
 
-use super::SparseFile;
+use super::{SparseFile, replaced};
 use crate::error::Result;
+use crate::store::coverage::Coverage;
 use crate::store::journal::{Journal, News, Record};
 use crate::store::range_lock::{Lock, is_locked};
 use crate::store::{Claim, Generation, Patience};
@@ -134,8 +136,11 @@ impl SparseFile {
                 // Another of those who wait may have been first.
                 if this.claimants_heartbeat(&ranges)? == heartbeat {
                     let path = &*this.path.to_string_lossy();
-                    tracing::warn!(path, "another job is stopped while it writes a cache file, which is begun anew");
-                    this.reset(journal);
+                    tracing::warn!(path, "another job is stopped while it writes a cache file, which is replaced");
+                    if let Err(fault) = this.carry_over(journal) {
+                        tracing::warn!(path, error = fault.message, "cannot copy a cache file, which is begun anew");
+                        this.reset(journal);
+                    }
                 }
             }
             this.follow().map(|()| heartbeat)
@@ -143,6 +148,25 @@ impl SparseFile {
         let Some(heartbeat) = self.on_disk(look).await? else { return Ok(false) };
         patience.pause(heartbeat).await;
         Ok(true)
+    }
+
+    /// Replaces the file with one that has its proven bytes, so that a digest still covers those that were served.
+    fn carry_over(&self, journal: &mut Journal) -> Result<()> {
+        let (mut old, mut records) = (File::open(&self.path)?, journal.reread()?);
+        records.retain(|record| matches!(record, Record::Proven(_)));
+        let mut known = Coverage::default();
+        known.apply(records.iter().cloned());
+        let size = self.state.lock().size.ok_or_else(replaced)?;
+        self.reset(journal);
+        let mut new = self.open_or_create(journal, size)?;
+        for range in known.proven {
+            old.seek(SeekFrom::Start(range.start))?;
+            new.seek(SeekFrom::Start(range.start))?;
+            if io::copy(&mut (&old).take(range.end - range.start), &mut new)? < range.end - range.start {
+                return Err(replaced());
+            }
+        }
+        self.log(journal, records)
     }
 
     /// The latest sign of life of the nodes that write this file, if one of them has claimed some of `ranges`.
