@@ -6,6 +6,10 @@ use regex_lite::Regex;
 use crate::error::{Cause, Fault, printable};
 use crate::source::hadoop::{exception_fault, no_credentials};
 
+/// How the library's messages begin that quote no answer of a KMS.
+const LOCAL_KMS_ERRORS: [&str; 6] =
+    ["KMS HTTP error", "KMS URI ", "KMS URL ", "Invalid KMS ", "Unsupported KMS ", "Failed to build KMS "];
+
 pub fn fault(error: impl Into<HdfsError>) -> Fault {
     let error = error.into();
     if let Some(fault) = key_fault(&error) {
@@ -53,7 +57,8 @@ pub fn key_fault(error: &HdfsError) -> Option<Fault> {
 fn without_answer(message: &str) -> &str {
     let Some((summary, rest)) = message.split_once(": ") else { return message };
     let is_exception = rest.split(' ').next().is_some_and(|word| word.ends_with("Exception"));
-    let is_safe = summary == "KMS HTTP error" || summary.starts_with("KMS request failed") && is_exception;
+    let is_safe = LOCAL_KMS_ERRORS.iter().any(|start| summary.starts_with(start))
+        || summary.starts_with("KMS request failed") && is_exception;
     if is_safe { message } else { summary }
 }
 
@@ -82,6 +87,17 @@ mod tests {
             "KMS HTTP error: error sending request for url (http://kms/v1/k?eek_op=decrypt&delegation=secret)";
         let fault = fault(HdfsError::OperationFailed(message.to_owned()));
         assert!(fault.cause == Cause::Transient && fault.message.ends_with("http://kms/v1/k"), "{fault}");
+    }
+
+    #[test]
+    fn an_error_that_quotes_no_answer_keeps_its_detail() {
+        let shown = |summary| fault(HdfsError::OperationFailed(format!("{summary}: detail"))).message;
+        for local in ["KMS URI missing scheme", "Failed to build KMS HTTP client", "Invalid KMS URL `x`"] {
+            assert!(shown(local).ends_with(": detail"), "{local}");
+        }
+        for quoting in ["Failed to decode KMS response", "KMS returned non-base64 material"] {
+            assert!(shown(quoting).ends_with(quoting));
+        }
     }
 
     #[test]
