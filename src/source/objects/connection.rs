@@ -166,8 +166,11 @@ impl Connection {
             if is_unasked_for && rejection.is_refusal() && request.method.is_safe() {
                 let stranger = self.without_credentials();
                 match Box::pin(stranger.send(request.clone())).await {
-                    // The role is renewed first, since a store may also hide an object from strangers in this way.
-                    Err(fault) if matches!(fault.cause, Cause::Missing | Cause::Changed) => loss = Some(fault),
+                    // A store may also hide an object from strangers in this way. So this counts only for one that
+                    // was readable, and the role is renewed first.
+                    Err(fault) if self.was_readable && matches!(fault.cause, Cause::Missing | Cause::Changed) => {
+                        loss = Some(fault.during(format!("{}, and without them", rejection.fault(&signer))));
+                    }
                     Err(fault) if !fault.may_be_retried() => {}
                     result => return result,
                 }
