@@ -46,6 +46,10 @@ impl Account {
         match (&*self.r#type, &self.source_credentials) {
             ("service_account" | "authorized_user", _) => None,
             ("external_account", _) => self.credential_source.unsupported().map(|key| format!("sourced by `{key}`")),
+            // The source's own identity would be used in place of the one that was meant.
+            ("impersonated_service_account", _) if self.service_account_impersonation_url.is_none() => {
+                Some("impersonated without a `service_account_impersonation_url`".to_owned())
+            }
             ("impersonated_service_account", Some(source)) => source.unsupported(),
             (kind, _) => Some(format!("of the type `{}`", printable(kind))),
         }
