@@ -32,6 +32,7 @@ mod sys;
 mod text;
 mod transfer;
 mod tree;
+mod user_files;
 mod users;
 mod wire;
 mod worker;

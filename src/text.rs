@@ -11,13 +11,18 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// Reads a file that a person wrote, in whichever Unicode encoding their editor saved it.
 pub fn read_file(path: &Path) -> Result<String> {
-    read_encoded_file(path, |_| encoding_rs::UTF_8)
+    read_encoded(fs_err::File::open(path)?, path, |_| encoding_rs::UTF_8)
 }
 
-/// As [`read_file`], for a format that names its encoding. A byte order mark wins over that.
-pub fn read_encoded_file(path: &Path, named: impl FnOnce(&[u8]) -> &'static encoding_rs::Encoding) -> Result<String> {
+/// As [`read_file`], for an open file in a format that names its encoding. A byte order mark wins over that.
+pub fn read_encoded(
+    file: impl Read,
+    path: &Path,
+    named: impl FnOnce(&[u8]) -> &'static encoding_rs::Encoding,
+) -> Result<String> {
     let mut bytes = Vec::new();
-    fs_err::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    let what = || format!("Cannot read `{}`", path.display());
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).during(what)?;
     let (text, encoding, malformed) = named(&bytes).decode(&bytes);
     let result = if bytes.len() as u64 > MAX_FILE_BYTES {
         Err(Fault::other(format!("it is larger than the limit of {}", size(MAX_FILE_BYTES))))
@@ -26,7 +31,7 @@ pub fn read_encoded_file(path: &Path, named: impl FnOnce(&[u8]) -> &'static enco
     } else {
         Ok(text.into_owned())
     };
-    result.during(|| format!("Cannot read `{}`", path.display()))
+    result.during(what)
 }
 
 pub fn size(bytes: u64) -> String {

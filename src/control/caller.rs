@@ -26,6 +26,7 @@ pub struct Caller {
     is_service: bool,
     shared: bool,
     root: Option<Arc<OwnedFd>>,
+    has_our_root: bool,
 }
 
 impl Caller {
@@ -45,6 +46,7 @@ impl Caller {
             is_service: service_uids.contains(&uid),
             shared,
             root: None,
+            has_our_root: false,
         })
     }
 
@@ -56,7 +58,10 @@ impl Caller {
             let found = rustix::fs::statx(root, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE);
             !found.is_ok_and(|found| !rustix::fs::FileType::from_raw_mode(found.stx_mode.into()).is_dir())
         });
-        self.root = root.filter(|root| !is_our_root(root)).map(Arc::new);
+        // A caller does not get ours by sending none.
+        let root = root.or_else(|| Process::find(self.pid)?.root());
+        self.has_our_root = root.as_ref().is_some_and(is_our_root);
+        self.root = root.filter(|_| !self.has_our_root).map(Arc::new);
     }
 
     /// Whether the caller's root directory or network is not known to be ours. The kernel is asked, since a caller
@@ -104,6 +109,9 @@ impl Caller {
         identity.properties = properties;
         if self.shared && self.is_confined() {
             identity.confine();
+            if !self.has_our_root {
+                identity.confine_files(identity.uid != self.uid);
+            }
         }
         let (user, awaited) = (namespace_name(identity.uid, label.as_deref())?, Arc::default());
         let access = Access { identity: Arc::new(identity), root };

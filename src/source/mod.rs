@@ -41,7 +41,8 @@ pub use self::local::{has_acl, has_node_layout};
 pub use self::proxies::proxy_variables;
 use self::schemes::Protocol;
 pub use self::settings::{Policy, Settings};
-pub use self::variables::{VARIABLES, Variable, VariableKind};
+use self::variables::VARIABLES;
+pub use self::variables::{Variable, VariableKind};
 use crate::error::{Cause, Fault, Result, printable};
 use crate::resource::{Pin, Version, Visibility};
 

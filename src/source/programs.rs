@@ -9,22 +9,38 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::objects::variable;
 use super::{Policy, VARIABLES};
 use crate::error::{Cause, Result};
-use crate::{sys, text};
+use crate::{sys, text, user_files};
 
 /// A program may never end, as when it waits for someone to type. Its caller gives it up after this long at most.
 pub const TIME_LIMIT: Duration = Duration::from_mins(1);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
+/// What is read under the directories that variables name. A job may have mounted just one of these.
+const FILES_BENEATH: &[&str] = &[
+    "/.aws/config",
+    "/.aws/credentials",
+    "/.aws/sso/cache",
+    "/.azure",
+    "/.docker/config.json",
+    "/config.json",
+    "/containers/auth.json",
+    "/.config/containers/auth.json",
+];
 
 /// Fails if the program, which `what` names, would run outside the requester's container.
 pub fn check_allowed(policy: &Policy, what: &str) -> Result<()> {
-    let mut places = VARIABLES.iter().filter(|it| it.leads_to_programs).filter_map(|it| variable(it.name));
-    // A worker reads through `/proc` the files that only the requester has. This shows a container on any node.
-    let has_other_files = places.any(|path| path.starts_with("/proc/self/fd/"));
-    if policy.is_confined || has_other_files {
+    if policy.is_confined || has_other_settings() {
         return Err(Cause::Refused
             .fault(format!("{what} is not run where the node has other mounts or another network than you")));
     }
     Ok(())
+}
+
+/// Whether the requester has files of settings that the node does not. This shows a container on any node.
+pub fn has_other_settings() -> bool {
+    let mut places = VARIABLES.iter().filter(|it| it.leads_to_programs).filter_map(|it| variable(it.name));
+    places.any(|place| {
+        [""].iter().chain(FILES_BENEATH).any(|name| user_files::differs(format!("{place}{name}").as_ref()))
+    })
 }
 
 /// What the program prints, if it succeeds with no input.

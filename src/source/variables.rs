@@ -91,10 +91,6 @@ impl Variable {
         })
     }
 
-    pub fn holds_paths(&self) -> bool {
-        matches!(self.kind, VariableKind::Path | VariableKind::VerbatimPaths)
-    }
-
     const fn for_registries(self) -> Self {
         Self { is_for_registries: true, ..self }
     }

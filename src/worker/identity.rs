@@ -29,6 +29,12 @@ pub struct Identity {
     /// See [`crate::source::Policy::is_confined`].
     #[serde(default)]
     pub(super) is_confined: bool,
+    /// It is confined to another root directory than the node's, even while that directory is unknown.
+    #[serde(default)]
+    pub(super) has_other_root: bool,
+    /// The node chose its `HOME`, for a caller that has another root directory.
+    #[serde(default)]
+    pub(super) is_home_lent: bool,
 }
 
 #[derive(Clone)]
@@ -52,6 +58,8 @@ impl Identity {
             anonymous: false,
             is_fetch_user: false,
             is_confined: false,
+            has_other_root: false,
+            is_home_lent: false,
         }
     }
 
@@ -59,6 +67,11 @@ impl Identity {
     pub fn confine(&mut self) {
         self.is_confined = true;
         self.environment.remove(SEARCH_PATH);
+    }
+
+    /// Has the files that its settings name opened only in the requester's root directory.
+    pub fn confine_files(&mut self, is_home_lent: bool) {
+        (self.has_other_root, self.is_home_lent) = (true, is_home_lent);
     }
 
     pub fn is_owners(&self) -> bool {

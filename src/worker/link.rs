@@ -173,6 +173,8 @@ fn hello(profile: &Profile, config: &Config) -> Hello {
         timeout: config.timeout,
         // A container that an older release recorded has only its root to show for it.
         policy: Policy { is_confined: is_confined || profile.view.is_some() && !config.is_personal, ..config.policy() },
+        has_other_root: profile.identity.has_other_root,
+        is_home_lent: profile.identity.is_home_lent,
         search_path: profile.identity.environment().get(SEARCH_PATH).cloned(),
         paced: config.max_bandwidth.is_some(),
         max_threads: profile.max_threads(),

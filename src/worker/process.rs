@@ -17,6 +17,7 @@ use super::writes::Writes;
 use super::{Event, Job, Question, jobs, view};
 use crate::error::{Cause, During, Fault, Result};
 use crate::source::{Settings, Sources};
+use crate::user_files::Root;
 use crate::{sys, users, wire};
 
 /// Far more than one user's share of jobs can take, since one worker reads all public sources.
@@ -90,11 +91,13 @@ pub fn cancelled() -> Fault {
 pub fn serve() -> Result<()> {
     nix::sys::signal::SigSet::empty().thread_set_mask().map_err(Fault::other)?;
     let link = wire::parent_link()?;
-    let (hello, requesters_root): (Hello, _) = wire::receive(&link)?;
+    let (hello, mut requesters_root): (Hello, _) = wire::receive(&link)?;
     let meter = Meter::new()?;
     let dropped = drop_privileges(&hello).during(|| format!("cannot act as user {}", hello.uid));
-    if let (Ok(()), Some(root)) = (&dropped, requesters_root.first()) {
-        sys::set_variables(view::variables(root, hello.uid));
+    if dropped.is_ok() && (hello.has_other_root || !requesters_root.is_empty()) {
+        let lent_home = std::env::var_os("HOME").filter(|_| hello.is_home_lent).map(Into::into);
+        let root = Root { directory: requesters_root.pop(), is_confined: hello.policy.is_confined, lent_home };
+        sys::set_variables(view::variables(root.adopt(), hello.uid)?);
     }
     if let (Ok(()), Some(path)) = (&dropped, &hello.search_path) {
         sys::set_variables(vec![(SEARCH_PATH, path.into())]);

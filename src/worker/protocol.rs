@@ -26,6 +26,8 @@ pub struct Hello {
     pub timeout: Duration,
     pub properties: std::collections::BTreeMap<String, String>,
     pub anonymous: bool,
+    pub has_other_root: bool,
+    pub is_home_lent: bool,
     pub policy: Policy,
     /// The user's `PATH`, which the worker must not have while it is root.
     pub search_path: Option<String>,

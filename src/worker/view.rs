@@ -1,39 +1,19 @@
-//! Lets a worker find credential files as a requester with another root directory sees them.
+//! Points the libraries of a worker at the files of a requester with another root directory.
 //!
-//! Libraries open those files by the paths in variables, so the paths are led through a descriptor of that root. The
-//! worker does not change its own root, since it would then take the requester's resolver and libraries too.
+//! They open files by the paths in variables, so those are replaced with [`user_files::stand_in`]s.
 
 use std::ffi::OsString;
 use std::hash::{Hash, Hasher};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::source::VARIABLES;
+use crate::error::Result;
 use crate::sys::by_descriptor;
+use crate::user_files::{self, Root};
 
 const TICKET_VARIABLE: &str = "KRB5CCNAME";
-/// What is read under the directories that variables name. A job may have mounted just one of these.
-const FILES_BENEATH: &[&str] = &[
-    "/token",
-    "/huggingface/token",
-    "/.cache/huggingface/token",
-    "/.netrc",
-    "/.aws/config",
-    "/.aws/credentials",
-    "/.aws/sso/cache",
-    "/.azure",
-    "/.config/gcloud",
-    "/core-site.xml",
-    "/hdfs-site.xml",
-    "/etc/hadoop/core-site.xml",
-    "/etc/hadoop/hdfs-site.xml",
-    "/.docker/config.json",
-    "/config.json",
-    "/containers/auth.json",
-    "/.config/containers/auth.json",
-];
 
 /// A requester's root directory. Those of the processes of one job are equal, so that they share a worker.
 #[derive(Clone)]
@@ -64,36 +44,52 @@ impl Hash for View {
     }
 }
 
-/// The variables that this process must set to open its credential files under `root`. Call it as the requester.
-pub fn variables(root: &OwnedFd, uid: u32) -> Vec<(&'static str, OsString)> {
-    let redirected = |name: &'static str| {
-        let parts: Vec<String> = std::env::var(name).ok()?.split(':').map(|part| path_under(root, part)).collect();
-        Some((name, parts.join(":").into()))
+/// The variables that this process must set once it has adopted `root`. Call it as the requester.
+pub fn variables(root: &Root, uid: u32) -> Result<Vec<(&'static str, OsString)>> {
+    let value_of = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+    // The node's way to a file outlasts the requester's mounts, and a program can take it too.
+    let lead = |path: &str, may_be_nodes: bool| -> Result<String> {
+        let is_kept = may_be_nodes && Path::new(path).exists() && !user_files::differs(path.as_ref());
+        Ok(if is_kept { path.to_owned() } else { user_files::stand_in(path.as_ref())?.0 })
     };
-    let mut variables: Vec<_> =
-        VARIABLES.iter().filter(|it| it.holds_paths()).filter_map(|it| redirected(it.name)).collect();
-    let usual_ticket = format!("/tmp/krb5cc_{uid}");
-    let own_ticket = path_under(root, &usual_ticket);
-    if std::env::var_os(TICKET_VARIABLE).is_none() && own_ticket != usual_ticket && file_at(&own_ticket).is_some() {
-        variables.push((TICKET_VARIABLE, own_ticket.into()));
+    let mut variables = Vec::new();
+    for name in ["AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE", "HADOOP_TOKEN_FILE_LOCATION"]
+    {
+        if let Some(path) = value_of(name) {
+            variables.push((name, lead(&path, !root.is_confined)?));
+        }
     }
-    variables
+    // Certificates are sent nowhere, so the node's will do.
+    for (name, is_harmless) in [("SSL_CERT_FILE", true), ("SSL_CERT_DIR", true), ("KRB5_CONFIG", false)] {
+        let Some(paths) = value_of(name) else { continue };
+        let each = |path| if is_harmless || !root.is_confined { lead(path, true) } else { administrators_config(path) };
+        variables.push((name, paths.split(':').map(each).collect::<Result<Vec<_>>>()?.join(":")));
+    }
+    let usual_ticket = || Some(format!("/tmp/krb5cc_{uid}")).filter(|path| user_files::differs(path.as_ref()));
+    if let Some(path) = value_of(TICKET_VARIABLE).or_else(usual_ticket).and_then(|name| ticket_file(&name)) {
+        variables.push((TICKET_VARIABLE, format!("FILE:{}", lead(&path, !root.is_confined)?)));
+    }
+    Ok(variables.into_iter().map(|(name, value)| (name, value.into())).collect())
 }
 
-/// A path is left alone if the requester sees the same files there, since the node's way to it outlasts the
-/// requester's mounts, or if only the node has such a file.
-fn path_under(root: &OwnedFd, path: &str) -> String {
-    let theirs = format!("{}{path}", by_descriptor(root));
-    let is_alike = |name: &&str| {
-        file_at(&format!("{theirs}{name}")).is_none_or(|file| Some(file) == file_at(&format!("{path}{name}")))
-    };
-    if !path.starts_with('/') || file_at(path).is_some() && [""].iter().chain(FILES_BENEATH).all(is_alike) {
-        path.to_owned()
-    } else {
-        theirs
-    }
+/// Kerberos's settings name further files and plugins, which its library opens on the node. So they count only if they
+/// are root's, and the node has them too. The node's usual ones take the place of any others.
+fn administrators_config(path: &str) -> Result<String> {
+    let (stand_in, found) = user_files::stand_in(path.as_ref())?;
+    let file = std::fs::metadata(&stand_in)?;
+    let is_roots = file.uid() == 0 && file.mode() & 0o022 == 0 && user_files::is_at(&file, path.as_ref());
+    Ok(if found.is_ok() && is_roots { stand_in } else { "/etc/krb5.conf".to_owned() })
 }
 
-fn file_at(path: &str) -> Option<(u64, u64)> {
-    std::fs::metadata(path).ok().map(|file| (file.dev(), file.ino()))
+/// The file behind the name of a ticket cache, unless it is of a kind that has none.
+fn ticket_file(name: &str) -> Option<String> {
+    match name.split_once(':').unwrap_or(("FILE", name)) {
+        ("FILE", path) => Some(path.to_owned()),
+        ("DIR", rest) => Some(rest.strip_prefix(':').map(str::to_owned).unwrap_or_else(|| {
+            let primary = user_files::read(&Path::new(rest).join("primary"));
+            format!("{rest}/{}", primary.as_deref().map_or("tkt", str::trim))
+        })),
+        ("KCM" | "KEYRING" | "MEMORY", _) => None,
+        _ => Some(name.to_owned()),
+    }
 }

@@ -165,15 +165,73 @@ fn google_exchanges_a_token_from_a_file() {
 }
 
 #[test]
-fn google_finds_the_token_among_the_mounts_that_hold_its_credentials() {
+fn a_pod_has_google_and_azure_sent_only_its_own_files() {
     let Some(cloud) = Cloud::of_tokens("") else { return };
-    let run = cloud.google_with(&cloud.federated(json!({"file": cloud.node.path("pod/token")})));
-    let script =
-        "mkdir pod; mount -t tmpfs tmpfs pod; cp google/key.json pod; echo hidden-pod > pod/token; exec \"$@\"";
-    let mut in_pod = cloud.node.sh("exec unshare --mount sh -ec \"$0\" sh bash \"$@\"");
-    in_pod.arg(script).args(run.get_args()).env("GOOGLE_APPLICATION_CREDENTIALS", "pod/key.json");
-    cloud.token_of(&mut in_pod);
-    assert!(cloud.last_form().ends_with("subject_token=hidden-pod"));
+    cloud.assert_confined(|path| cloud.google_with(&cloud.federated(json!({"file": path}))));
+    cloud.node.write("node/key.json", cloud.node.sh("cat google/key.json").ok());
+    let keyfile = |folder| cloud.google(&format!("-D fs.gs.auth.service.account.json.keyfile=$PWD/{folder}/key.json"));
+    cloud.assert_refused(&mut cloud.in_pod("", &keyfile("node")), &["node/key.json`: No such file"]);
+    cloud.token_of(&mut cloud.in_pod("cp google/key.json pod", &keyfile("link")));
+
+    let Some(cloud) = Cloud::of_tokens("") else { return };
+    cloud.assert_confined(|path| {
+        let mut run = cloud.azure("");
+        run.envs([("AZURE_TENANT_ID", "tenant"), ("AZURE_CLIENT_ID", "app"), ("AZURE_FEDERATED_TOKEN_FILE", path)]);
+        run
+    });
+}
+
+#[test]
+fn a_pod_has_no_server_sent_a_login_that_only_the_node_sees() {
+    let Some(cloud) = Cloud::of_tokens("") else { return };
+    let server = Mock::start(|_| Reply::error(401, "", "").with("WWW-Authenticate", "Basic realm=\"r\""));
+    let (url, host) = (&server.endpoint, server.endpoint.replace("http://", ""));
+    let property = "<property><name>fs.s3a.access.key</name><value>node</value></property>\
+                    <property><name>fs.s3a.secret.key</name><value>s</value></property>";
+    cloud.node.write("node/netrc", "machine 127.0.0.1 login me password node");
+    cloud.node.write("node/auth.json", json!({"auths": {&host: {"auth": "bWU6bm9kZQ=="}}}).to_string());
+    cloud.node.write("node/keys", "[default]\naws_access_key_id = node\naws_secret_access_key = s");
+    cloud.node.write("node/site.xml", format!("<configuration>{property}</configuration>"));
+    let include = format!("<include href='{}'/>", cloud.node.path("node/site.xml").display());
+    cloud.node.write("conf/core-site.xml", format!("<configuration>{include}</configuration>"));
+    let logins = [
+        ("NETRC=node/netrc", format!("{url}/f")),
+        ("HF_TOKEN_PATH=node/token", "hf://org/model/f".to_owned()),
+        ("REGISTRY_AUTH_FILE=node/auth.json", format!("oci://{host}/m:1")),
+        ("AWS_SHARED_CREDENTIALS_FILE=node/keys", "s3://bucket/f".to_owned()),
+        ("HADOOP_CONF_DIR=conf", "s3://bucket/f".to_owned()),
+    ];
+    let signed = || server.seen().iter().filter(|it| !it.header("authorization").is_empty()).count();
+    for (variable, uri) in logins {
+        let run = format!("AWS_ENDPOINT_URL={url} HF_ENDPOINT={url} {variable} sidefs run --files {uri} -- true");
+        let (mut run, before) = (cloud.node.sh(&run), signed());
+        cloud.in_pod("", &run).exits(125);
+        assert_eq!(signed(), before, "{variable}");
+        run.exits(125);
+        assert!(signed() > before, "{variable}");
+    }
+}
+
+#[test]
+fn a_file_is_refused_by_name_once_its_root_is_unknown() {
+    let Some(cloud) = Cloud::of_tokens("") else { return };
+    cloud.node.write("token", "hidden-jwt");
+    let mut create = cloud.node.sh("sidefs container create --fetch demand --files az://container/f");
+    create.envs([("AZURE_TENANT_ID", "tenant"), ("AZURE_CLIENT_ID", "app"), ("AZURE_FEDERATED_TOKEN_FILE", "token")]);
+    let work = cloud.in_pod("", &create).ok();
+    cloud.node.sh(&format!("sidefs reload; ! cat {work}/f")).ok();
+    let why = cloud.node.sh(&format!("sidefs why {work}/f")).ok();
+    assert!(why.contains("token`: the node does not know your root directory"), "{why}");
+}
+
+#[test]
+fn google_fetches_no_url_with_a_host_header_or_for_a_confined_requester() {
+    let Some(cloud) = Cloud::of_tokens("") else { return };
+    let from =
+        |headers| cloud.google_with(&cloud.federated(json!({"url": cloud.metadata.endpoint, "headers": headers})));
+    cloud.assert_refused(&mut from(json!({"hOst": "other"})), &["must not have a `Host`"]);
+    cloud.assert_refused(&mut cloud.in_pod("", &from(json!({}))), &["its `url` is not fetched"]);
+    assert!(cloud.metadata.seen().is_empty());
 }
 
 #[test]
@@ -224,9 +282,14 @@ fn googles_other_kinds_of_credentials_are_refused_by_name() {
     let Some(cloud) = Cloud::of_tokens("") else { return };
     let aws = cloud.federated(json!({"environment_id": "aws1", "url": cloud.metadata.endpoint}));
     let program = cloud.federated(json!({"executable": {"command": "/bin/true"}}));
+    let of = |source| json!({"type": "impersonated_service_account", "source_credentials": source});
     let kinds = [
         (aws, "environment_id"),
-        (json!({"type": "impersonated_service_account", "source_credentials": program}), "executable"),
+        (cloud.impersonating("reader@project", of(program)), "executable"),
+        (
+            of(json!({"type": "authorized_user", "token_uri": cloud.issuer.endpoint})),
+            "service_account_impersonation_url",
+        ),
         (cloud.federated(json!({"certificate": {}})), "certificate"),
         (json!({"type": "external_account_authorized_user"}), "external_account_authorized_user"),
     ];

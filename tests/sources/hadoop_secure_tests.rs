@@ -48,7 +48,18 @@ fn a_ticket_or_token_in_a_jobs_own_tmp_is_found() {
                 "mount -t tmpfs tmpfs tmp; mv {kind} tmp; {variable}$PWD/tmp/{kind} sidefs run --files {url}#f -- cmp f $PWD/expected"
             );
             node.sh(&format!("mkdir -p tmp; unshare -m sh -ec '{job}'; sidefs cache clean")).ok();
+
+            via.credentials(kind, &node.path(kind));
+            let job = format!("mount -t tmpfs tmpfs tmp; {variable}$PWD/tmp/{kind} sidefs run --files {url}#f -- true");
+            node.sh(&format!("mv {kind} tmp; unshare -m sh -ec '{job}'")).exits(125);
         }
+        // The node's own settings, which replace the job's, do not know the cluster's realm.
+        via.credentials("kinit", &node.path("ticket"));
+        let job = format!(
+            "mount -t tmpfs tmpfs tmp; cp $KRB5_CONFIG tmp/conf
+             KRB5_CONFIG=$PWD/tmp/conf KRB5CCNAME=$PWD/ticket sidefs run --files {url}#f -- true"
+        );
+        node.sh(&format!("unshare -m sh -ec '{job}'")).exits(125);
     });
 }
 

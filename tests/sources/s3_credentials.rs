@@ -144,6 +144,29 @@ fn a_web_identity_is_exchanged_and_an_outage_is_no_refusal() {
 }
 
 #[test]
+fn a_pod_has_aws_sent_only_its_own_files() {
+    let Some(cloud) = Cloud::of_aws("") else { return };
+    cloud.assert_confined(|path| {
+        let mut run = cloud.node.sh(CAT);
+        run.envs([("AWS_ROLE_ARN", ROLE), ("AWS_WEB_IDENTITY_TOKEN_FILE", path)]);
+        run
+    });
+    let Some(cloud) = Cloud::of_aws("") else { return };
+    cloud.assert_confined(|path| cloud.with_profile(&format!("role_arn = {ROLE}\nweb_identity_token_file = {path}")));
+    let run = cloud.with_profile("sso_account_id = 1\nsso_role_name = Reader\nsso_region = a\nsso_start_url = b");
+    cloud.assert_refused(&mut cloud.in_pod("", &run), &["single sign-on is not used"]);
+
+    let keys = json_keys("id", "s", "hidden-container", LATER);
+    let Some(cloud) = Cloud::of_aws_with(ALLOWED, move |_| Reply::ok(&keys)) else { return };
+    cloud.assert_confined(|path| {
+        let mut run = cloud.node.sh(CAT);
+        run.env("AWS_CONTAINER_CREDENTIALS_FULL_URI", &cloud.issuer.endpoint);
+        run.env("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", path);
+        run
+    });
+}
+
+#[test]
 fn single_sign_on_uses_the_token_that_the_aws_cli_left() {
     let Some(cloud) = Cloud::of_aws("") else { return };
     let mut run = cloud.with_profile(
@@ -390,12 +413,16 @@ fn a_public_object_that_is_deleted_or_cut_is_stale_though_the_store_refuses_the_
     if !private_network() {
         return;
     }
-    let (_node, work) = declared_with_a_role(|request| match request.header("authorization") {
+    let (node, work) = declared_with_a_role(|request| match request.header("authorization") {
         "" if request.target.ends_with("/a") => Reply::error(404, "NoSuchKey", ""),
         "" => Reply::error(416, "InvalidRange", ""),
         _ => Reply::error(403, "AccessDenied", ""),
     });
     assert_eq!(["a", "b"].map(|name| errno(fs::read(work.join(name)))), [libc::ESTALE; 2]);
+    let why = node.sh(&format!("sidefs why {}/a", work.display())).ok();
+    assert!(why.contains("refused access with"), "{why}");
+    // Nothing shows that an object which was never read is gone.
+    node.sh("sidefs run --files s3://bucket/private/a -- true").fails(&["refused access with", "machine's role"]);
 }
 
 #[test]

@@ -312,13 +312,18 @@ fn variable_value(reference: &str) -> Option<String> {
     value.filter(|value| !value.is_empty() || !rest.starts_with(':')).or(default)
 }
 
+/// The directory of site files that the variables name.
+fn chosen_directory() -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let in_home = || Some(variable("HADOOP_HOME")?.join("etc/hadoop")).filter(|it| crate::user_files::may_exist(it));
+    variable("HADOOP_CONF_DIR").or_else(in_home)
+}
+
 /// The site files that apply to this process.
 fn site_files() -> Vec<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let in_home = || Some(variable("HADOOP_HOME")?.join("etc/hadoop")).filter(|it| it.try_exists().unwrap_or(true));
     let files_in = |directory: &Path| ["core-site.xml", "hdfs-site.xml"].map(|name| directory.join(name)).into_iter();
-    match variable("HADOOP_CONF_DIR").or_else(in_home) {
-        Some(chosen) => files_in(&chosen).filter(|file| file.try_exists().unwrap_or(true)).collect(),
+    match chosen_directory() {
+        Some(chosen) => files_in(&chosen).filter(|file| crate::user_files::may_exist(file)).collect(),
         // Nobody asked for these, so a user who may not read them can still use S3.
         None => files_in(Path::new(USUAL_DIRECTORY)).filter(|file| std::fs::File::open(file).is_ok()).collect(),
     }

@@ -9,7 +9,7 @@ use regex_lite::Regex;
 use roxmltree::{Document, Node, ParsingOptions};
 
 use crate::error::{During, Fault, Result};
-use crate::text;
+use crate::{text, user_files};
 
 const MAX_FILES: usize = 32;
 /// An XML declaration ends within so many bytes.
@@ -32,11 +32,14 @@ pub struct Contents {
     /// Whether the root element is one that a configuration usually has. Hadoop accepts any.
     pub has_usual_root: bool,
     files: usize,
+    /// It is the node's own file, so it and those that it includes are opened as the node sees them.
+    is_nodes: bool,
 }
 
 impl Contents {
     pub fn read(path: &Path) -> Result<Self> {
-        let mut contents = Self::default();
+        let is_nodes = super::chosen_directory().is_none() && path.parent() == Some(super::USUAL_DIRECTORY.as_ref());
+        let mut contents = Self { is_nodes, ..Self::default() };
         contents.add_file(path)?;
         Ok(contents)
     }
@@ -46,7 +49,12 @@ impl Contents {
         if self.files > MAX_FILES {
             return Err(Fault::other(format!("more than {MAX_FILES} files are included")));
         }
-        text::read_encoded_file(path, |bytes| declared_encoding(bytes).unwrap_or(UTF_8))
+        let file = if self.is_nodes { fs_err::File::open(path)?.into_file() } else { user_files::open(path)? };
+        text::read_encoded(file, path, |bytes| declared_encoding(bytes).unwrap_or(UTF_8))
+    }
+
+    fn is_file(&self, path: &Path) -> bool {
+        if self.is_nodes { path.is_file() } else { user_files::is_file(path) }
     }
 
     fn add_file(&mut self, path: &Path) -> Result<()> {
@@ -58,7 +66,7 @@ impl Contents {
         // The parser borrows an entity's text, so every file that it might ask for is read beforehand.
         let mut entities = HashMap::new();
         for reference in EXTERNAL_ENTITY.captures_iter(xml).filter_map(|found| Some(found.get(1)?.as_str())) {
-            if let Some(file) = Some(referenced(path, reference)).filter(|file| file.is_file()) {
+            if let Some(file) = Some(referenced(path, reference)).filter(|file| self.is_file(file)) {
                 entities.insert(reference, self.text_of(&file));
             }
         }
@@ -71,7 +79,7 @@ impl Contents {
         while let Some(node) = pending.pop() {
             let href = node.attribute("href").filter(|_| node.has_tag_name("include"));
             let included = href.map(|href| referenced(path, href));
-            if let Some(included) = included.filter(|file| file.exists() || node.first_element_child().is_none()) {
+            if let Some(included) = included.filter(|file| self.is_file(file) || node.first_element_child().is_none()) {
                 self.add_file(&included)?;
             } else if node.has_tag_name("property") {
                 self.properties.extend(Property::of(node));

@@ -13,7 +13,7 @@ use super::account::{Account, CONNECTION_STRING};
 use crate::error::{Cause, Result, printable};
 use crate::source::objects::{Context, Issuer, Lease, Login, Secret, read_token, variable};
 use crate::source::programs;
-use crate::text;
+use crate::user_files;
 
 const RESOURCE: &str = "https://storage.azure.com/";
 const SCOPE: &str = "https://storage.azure.com/.default";
@@ -123,7 +123,7 @@ fn of_application(url: String, client: String, proof: Proof, place: &str, contex
             match proof {
                 Proof::Secret(secret) => form.push(("client_secret", secret)),
                 Proof::Federated(path) => {
-                    let token = tokio::task::spawn_blocking(move || text::read_file(path.as_ref())).await?;
+                    let token = tokio::task::spawn_blocking(move || user_files::read(path.as_ref())).await?;
                     form.push(("client_assertion", token?.trim().to_owned()));
                     form.push((
                         "client_assertion_type",
@@ -140,7 +140,7 @@ fn of_application(url: String, client: String, proof: Proof, place: &str, contex
 fn cli_profile() -> Option<String> {
     let usual = || Some(Path::new(&variable("HOME")?).join(".azure"));
     let home = variable("AZURE_CONFIG_DIR").map(PathBuf::from).or_else(usual)?;
-    let profile = text::read_file(&home.join("azureProfile.json")).ok()?;
+    let profile = user_files::read(&home.join("azureProfile.json")).ok()?;
     (profile.contains("\"user\"") && is_selected(["dev", "AzureCliCredential"])).then_some(profile)
 }
 

@@ -12,7 +12,7 @@ use super::property;
 use super::subject::Reader;
 use crate::error::{Cause, Result, printable};
 use crate::source::objects::{Context, Issuer, Login, Secret, variable};
-use crate::text;
+use crate::user_files;
 
 const KEY_FILE: &str = "fs.gs.auth.service.account.json.keyfile";
 const DEFAULT_FILE: &str = "GOOGLE_APPLICATION_CREDENTIALS";
@@ -51,10 +51,10 @@ fn gcloud_file() -> Option<(PathBuf, String)> {
     let usual = || Some(Path::new(&variable("HOME")?).join(".config/gcloud"));
     let home = variable("CLOUDSDK_CONFIG").map(PathBuf::from).or_else(usual)?;
     let default = home.join("application_default_credentials.json");
-    if default.is_file() {
+    if user_files::is_file(&default) {
         return Some((default, "gcloud's application default login".to_owned()));
     }
-    let read = |name: &str| text::read_file(&home.join(name)).ok();
+    let read = |name: &str| user_files::read(&home.join(name)).ok();
     let account = variable("CLOUDSDK_CORE_ACCOUNT").or_else(|| {
         let name = variable("CLOUDSDK_ACTIVE_CONFIG_NAME").or_else(|| read("active_config"));
         let config = read(&format!("configurations/config_{}", name.as_deref().map_or("default", str::trim)))?;
@@ -62,12 +62,12 @@ fn gcloud_file() -> Option<(PathBuf, String)> {
         Some(settings.find(|(key, _)| key.trim() == "account")?.1.trim().to_owned())
     })?;
     let login = home.join(format!("legacy_credentials/{account}/adc.json"));
-    login.is_file().then(|| (login, format!("gcloud's login as `{}`", printable(&account))))
+    user_files::is_file(&login).then(|| (login, format!("gcloud's login as `{}`", printable(&account))))
 }
 
 fn from_file(path: &Path, place: &str, context: &Context) -> Result<Login> {
     let invalid = |why: &str| Cause::Refused.fault(format!("the credentials in {place} {why}")).hint(SIGN_IN);
-    let json = text::read_file(path).map_err(|fault| invalid(&format!("cannot be read: {fault}")))?;
+    let json = user_files::read(path).map_err(|fault| invalid(&format!("cannot be read: {fault}")))?;
     // The parser's message may quote the file.
     let account: Account = serde_json::from_str(&json).map_err(|_| invalid("are not valid JSON of Google's"))?;
     if let Some(kind) = account.unsupported() {
@@ -77,7 +77,7 @@ fn from_file(path: &Path, place: &str, context: &Context) -> Result<Login> {
         ));
     }
     let origin = account.name().map(|name| format!("of `{}` ", printable(name))).unwrap_or_default() + "in " + place;
-    let reader = Reader::new(context, path);
+    let reader = Reader::new(context);
     let shared = Arc::new((account, reader));
     context.logins.issued(&origin, json, move || {
         let shared = shared.clone();

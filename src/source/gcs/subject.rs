@@ -1,7 +1,6 @@
 //! The token of another provider, with which an `external_account` proves itself to Google.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -11,7 +10,7 @@ use url::Url;
 use crate::error::{Cause, Result};
 use crate::source::Settings;
 use crate::source::objects::{Context, Issuer};
-use crate::text;
+use crate::user_files;
 
 /// Where the token is. Not `Debug`: a header may hold a secret.
 #[derive(Default, Deserialize)]
@@ -36,24 +35,19 @@ impl Subject {
 pub struct Reader {
     pub issuer: Issuer,
     settings: Arc<Settings>,
-    /// What comes before the requester's paths, which is nothing unless they have another root directory.
-    root: PathBuf,
 }
 
 impl Reader {
-    /// A worker finds a file that only the requester has under `/proc/self/fd/N`, and so the files that it names too.
-    pub fn new(context: &Context, credentials: &Path) -> Self {
-        let root = credentials.ancestors().find(|path| path.parent() == Some("/proc/self/fd".as_ref()));
-        let root = root.map(Path::to_owned).unwrap_or_default();
-        Self { issuer: Issuer::new(context, None), settings: context.settings.clone(), root }
+    pub fn new(context: &Context) -> Self {
+        Self { issuer: Issuer::new(context, None), settings: context.settings.clone() }
     }
 
     /// It is read anew each time, since its provider replaces it now and then.
     pub async fn token_of(&self, subject: &Subject) -> Result<String> {
         let content = match (&subject.file, subject.url.as_deref().map(Url::parse)) {
             (Some(file), _) => {
-                let path = format!("{}{file}", self.root.display());
-                tokio::task::spawn_blocking(move || text::read_file(path.as_ref())).await??
+                let path = file.clone();
+                tokio::task::spawn_blocking(move || user_files::read(path.as_ref())).await??
             }
             (None, Some(Ok(url))) => self.fetch(&url, &subject.headers).await?,
             _ => return Err(Cause::Refused.fault("it has neither a `file` nor a valid `url`")),
@@ -69,6 +63,14 @@ impl Reader {
     }
 
     async fn fetch(&self, url: &Url, headers: &BTreeMap<String, String>) -> Result<String> {
+        if self.settings.policy.is_confined {
+            let reason = "its `url` is not fetched where the node has other mounts or another network than you";
+            return Err(Cause::Refused.fault(reason).hint("Put the token in a `file`"));
+        }
+        // It would choose another site of the same server than the one that is checked.
+        if headers.keys().any(|name| name.eq_ignore_ascii_case("host")) {
+            return Err(Cause::Refused.fault("its `headers` must not have a `Host`"));
+        }
         // The answer goes to whichever server the file names, so this is as good as a fetch.
         self.settings.policy.check(url)?;
         // A proxy would see the token in clear, and a service without TLS is a local one.

@@ -11,6 +11,7 @@ use url::Url;
 use super::names::NameNodes;
 use crate::error::{Cause, Result};
 use crate::source::Settings;
+use crate::user_files;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Setup {
@@ -26,7 +27,10 @@ pub struct Setup {
 impl Setup {
     pub fn new(url: &Url, properties: Arc<BTreeMap<String, String>>, settings: &Settings) -> Result<Self> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty() && !settings.anonymous);
+        // Few clusters need a ticket, and the library says so if it lacks one.
+        let _ = user_files::renew("KRB5CCNAME");
         let tokens = variable("HADOOP_TOKEN_FILE_LOCATION").map(|path| {
+            user_files::renew("HADOOP_TOKEN_FILE_LOCATION")?;
             let unreadable = |error| Cause::Refused.fault(format!("cannot read the token file `{path}`: {error}"));
             Token::read_token_file(Path::new(&path)).map_err(unreadable)
         });

@@ -22,7 +22,7 @@ use super::batch::send_among_others;
 use super::guard::{self, Guard, Resolver};
 use crate::error::{Cause, Fault, Result};
 use crate::source::Policy;
-use crate::text;
+use crate::user_files;
 
 /// It allows for three lost packets at the start of a connection.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -239,7 +239,7 @@ impl Clients {
 }
 
 fn certificates_in(bundle: &Path) -> Result<Vec<Certificate>> {
-    let certificates = Certificate::from_pem_bundle(text::read_file(bundle)?.as_bytes()).unwrap_or_default();
+    let certificates = Certificate::from_pem_bundle(user_files::read(bundle)?.as_bytes()).unwrap_or_default();
     if certificates.is_empty() {
         return Err(Fault::other(format!("the CA bundle `{}` has no PEM certificates", bundle.display())));
     }

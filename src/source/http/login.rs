@@ -1,6 +1,7 @@
 //! The logins that a web server can be sent, and the ways in which it asks for them.
 
-use std::path::PathBuf;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
 use http_auth::ChallengeRef;
 use reqwest::{RequestBuilder, Response, StatusCode, header};
@@ -8,6 +9,7 @@ use url::Url;
 
 use crate::error::printable;
 use crate::resource::decode_path;
+use crate::user_files;
 
 /// Not `Debug`: either part may be a secret.
 pub struct Login {
@@ -31,7 +33,7 @@ impl Login {
     /// be renewed.
     pub fn in_netrc(url: &Url, may_use_default: bool) -> Option<Self> {
         let (path, host) = (netrc_path()?, url.host_str()?.trim_matches(['[', ']']));
-        let entries = netrc::Netrc::from_file(&path).ok()?.hosts;
+        let entries = read_netrc(&path)?.hosts;
         let entry = |wanted: &str| entries.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted));
         let (name, entry) = entry(host).or_else(|| entry("default").filter(|_| may_use_default))?;
         let description = format!("the entry `{name}` of `{}`", printable(&path.to_string_lossy()));
@@ -56,9 +58,15 @@ fn netrc_path() -> Option<PathBuf> {
     std::env::var_os("NETRC").map(PathBuf::from).or_else(in_home)
 }
 
+fn read_netrc(path: &Path) -> Option<netrc::Netrc> {
+    let mut bytes = Vec::new();
+    user_files::open(path).ok()?.read_to_end(&mut bytes).ok()?;
+    String::from_utf8_lossy(&bytes).parse().ok()
+}
+
 /// Describes a request that had no login. The parser's own message is left out, since it may quote a password.
 pub fn describe_none() -> String {
-    match netrc_path().filter(|path| path.exists() && netrc::Netrc::from_file(path).is_err()) {
+    match netrc_path().filter(|path| user_files::may_exist(path) && read_netrc(path).is_none()) {
         Some(path) => format!("no login, since `{}` is unreadable or malformed", printable(&path.to_string_lossy())),
         None => "no login".into(),
     }

@@ -6,7 +6,7 @@ use reqwest::header::HeaderValue;
 use url::Url;
 
 use crate::error::{Fault, Result};
-use crate::text;
+use crate::user_files;
 
 pub const DEFAULT_ENDPOINT: &str = "https://huggingface.co/";
 
@@ -42,8 +42,11 @@ pub fn token() -> Result<Option<Token>> {
         return Ok(None);
     }
     let named = |name: &str| Some((variable(name)?, name.to_owned()));
-    let stored = || token_path().and_then(|path| Some((text::read_file(&path).ok()?, path.display().to_string())));
+    let stored = || token_path().and_then(|path| Some((user_files::read(&path).ok()?, path.display().to_string())));
     let found = named("HF_TOKEN").or_else(|| named("HUGGING_FACE_HUB_TOKEN")).or_else(stored);
+    if let Some(path) = variable("HF_TOKEN_PATH").filter(|_| found.is_none() && user_files::is_root_unknown()) {
+        user_files::open(path.as_ref())?;
+    }
     let Some((secret, origin)) = found.filter(|(secret, _)| !secret.trim().is_empty()) else { return Ok(None) };
     let mut bearer = HeaderValue::try_from(format!("Bearer {}", secret.replace(['\r', '\n'], "").trim()))
         .map_err(|_| Fault::other(format!("the token in `{origin}` has a control character")))?;

@@ -10,7 +10,7 @@ use super::reference::DOCKER_HUB;
 use crate::error::{Cause, During, Fault, Result, printable};
 use crate::source::Policy;
 use crate::source::programs::{self, TIME_LIMIT};
-use crate::text;
+use crate::user_files;
 
 /// Not `Debug`: it holds a secret.
 pub struct Login {
@@ -24,7 +24,11 @@ pub async fn find(registry: &str, policy: &Policy) -> Result<Option<Login>> {
     let key = if registry == DOCKER_HUB { "https://index.docker.io/v1/" } else { registry };
     for path in files() {
         let description = format!("the login for `{registry}` from `{}`", printable(&path.to_string_lossy()));
-        let read = move || path.exists().then(|| text::read_file(&path)).transpose();
+        let read = move || {
+            (user_files::is_root_unknown() || user_files::metadata(&path).is_ok())
+                .then(|| user_files::read(&path))
+                .transpose()
+        };
         let Some(config) = tokio::task::spawn_blocking(read).await?? else { continue };
         let found = in_config(&config, key, policy).await.during(|| format!("cannot take {description}"))?;
         if let Some(credential) = found {
@@ -75,7 +79,7 @@ fn malformed(subject: &str) -> Fault {
 }
 
 pub fn names_a_program() -> bool {
-    files().filter_map(|path| serde_json::from_str(&text::read_file(&path).ok()?).ok()).any(|config: Value| {
+    files().filter_map(|path| serde_json::from_str(&user_files::read(&path).ok()?).ok()).any(|config: Value| {
         let own = config["credHelpers"].as_object().into_iter().flat_map(|all| all.values());
         own.chain([&config["credsStore"]]).any(|helper| name_in(helper).is_some())
     })

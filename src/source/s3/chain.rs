@@ -33,6 +33,8 @@ use super::process;
 use super::profile::{Profile, Program};
 use crate::error::{Cause, Fault, Result, printable};
 use crate::source::objects::{Context, Issuer, Lease, Secret, parse_endpoint, variable};
+use crate::source::programs;
+use crate::user_files;
 
 const DISABLED: &str = "AWS_EC2_METADATA_DISABLED";
 /// The library goes on to quote what it could not parse, which may be a secret.
@@ -66,6 +68,8 @@ pub struct Chain {
     profile: String,
     config: String,
     program: Option<Program>,
+    token_file: Option<String>,
+    has_single_sign_on: bool,
     region: String,
     hint: Option<String>,
     issuer: Issuer,
@@ -85,6 +89,8 @@ impl Chain {
             profile: profile.name.clone(),
             config: profile.as_config(),
             program: profile.program(),
+            token_file: profile.inherited("web_identity_token_file"),
+            has_single_sign_on: profile.inherited("sso_role_name").is_some(),
             region: region.to_owned(),
             hint: hints.into_iter().find_map(|(key, hint)| profile.inherited(key).and(Some(hint))),
             issuer: Issuer::new(context, ca_bundle),
@@ -117,7 +123,11 @@ impl Chain {
             Ok(issuer) => issuer,
             Err(reason) => return Ok(SharedCredentialsProvider::new(Barred(reason.clone()))),
         };
-        let mut profiles = self.config.clone();
+        let (chain, own_recipe) = (self.clone(), recipe.clone());
+        let mut profiles = match tokio::task::spawn_blocking(move || chain.find_files(&own_recipe)).await? {
+            Ok(profiles) => profiles,
+            Err(reason) => return Ok(SharedCredentialsProvider::new(Barred(reason))),
+        };
         if let (Recipe::Profile, Some(program)) = (recipe, &self.program) {
             let keys = process::run(&program.command_line).await?;
             if !program.is_for_role {
@@ -158,6 +168,33 @@ impl Chain {
             }
             Recipe::Role(role) => SharedCredentialsProvider::new(Box::pin(self.assume(role)).await?),
         })
+    }
+
+    /// Leads the library to the files that the requester sees, and returns the profiles that it is to follow.
+    fn find_files(&self, recipe: &Recipe) -> Result<String> {
+        match recipe {
+            Recipe::WebIdentity => user_files::renew("AWS_WEB_IDENTITY_TOKEN_FILE")?,
+            Recipe::Container => user_files::renew("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE")?,
+            _ => {}
+        }
+        if !matches!(recipe, Recipe::Profile) {
+            return Ok(String::new());
+        }
+        // The library reads and writes the cache of these logins under `HOME`, and follows its symlinks on the node.
+        let bars_sign_on = user_files::is_confined() || programs::has_other_settings();
+        if bars_sign_on && self.has_single_sign_on {
+            let reason = "single sign-on is not used where the node has other mounts than you, so export its keys";
+            return Err(Cause::Refused.fault(reason));
+        }
+        let lines = self.config.lines().filter(|line| !(bars_sign_on && line.starts_with("sso_")));
+        let lead = |line: &str| {
+            let Some(path) = line.strip_prefix("web_identity_token_file = ") else { return Ok(format!("{line}\n")) };
+            match user_files::stand_in(path.as_ref())? {
+                (_, Err(fault)) if self.token_file.as_deref() == Some(path) => Err(fault),
+                (stand_in, _) => Ok(format!("web_identity_token_file = {stand_in}\n")),
+            }
+        };
+        lines.map(lead).collect()
     }
 
     async fn assume(&self, role: &Role) -> Result<AssumeRoleProvider> {

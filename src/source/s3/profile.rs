@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::error::{Cause, Result};
 use crate::source::objects::variable;
-use crate::text;
+use crate::user_files;
 
 /// A nested setting is named as in `s3.addressing_style`.
 type Section = BTreeMap<String, String>;
@@ -114,8 +114,10 @@ impl Profile {
 fn read(variable_name: &str, file_name: &str) -> Result<String> {
     let usual = || Some(PathBuf::from(variable("HOME")?).join(".aws").join(file_name));
     // As for the AWS tools, a file that cannot even be seen is absent.
-    let path = variable(variable_name).map(PathBuf::from).or_else(usual).filter(|path| path.is_file());
-    path.map_or(Ok(String::new()), |path| text::read_file(&path))
+    let named = variable(variable_name).map(PathBuf::from);
+    let is_refused = named.is_some() && user_files::is_root_unknown();
+    let path = named.or_else(usual).filter(|path| is_refused || user_files::is_file(path));
+    path.map_or(Ok(String::new()), |path| user_files::read(&path))
 }
 
 /// This dialect nests settings by indenting them under an empty one, which INI parsers do not keep apart.
