@@ -18,6 +18,7 @@ mod fetcher;
 pub mod fixture;
 mod listing;
 mod pinned;
+mod prefix_hash;
 mod proof;
 mod remote_file;
 mod request;

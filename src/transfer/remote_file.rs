@@ -39,6 +39,7 @@ pub struct RemoteFile {
     /// Tasks get its own bytes, which then need a proof. Those of an archive mostly have checksums instead.
     pub is_read_as_fetched: AtomicBool,
     pub wrong: super::stated::WrongFiles,
+    pub(super) prefixes: super::prefix_hash::PrefixHashes,
     registration: Registration,
     state: Mutex<Activity>,
 }
@@ -110,6 +111,7 @@ impl RemoteFile {
 
                 is_read_as_fetched: false.into(),
                 wrong: Default::default(),
+                prefixes: Default::default(),
                 registration,
                 state: Mutex::new(state),
             }

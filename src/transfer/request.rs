@@ -159,9 +159,12 @@ impl<'a> Transfer<'a> {
             }
         };
         drop((call, connection));
+        for file in stated.iter().filter(|file| !held_back.iter().any(|(last, ..)| last.place == file.place)) {
+            self.file.prefixes.catch_up(cached, file.place.clone());
+        }
         // These come before the outcome, since one file's failure must not cost another its last piece.
         for (file, piece, level) in held_back {
-            if let Some(fault) = file.check(self.file, &slot, generation).await? {
+            if let Some(fault) = file.check(self.file, generation).await? {
                 self.file.reject_wrong(file.place.clone(), fault).await;
                 return Ok(Some(Ending::Ended));
             }

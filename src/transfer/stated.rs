@@ -4,9 +4,7 @@
 //! is held back until the digest has passed. So nobody reads all of a wrong file, and a file that is whole in the journal
 //! has been checked, also after a crash.
 
-use std::io::{Seek, SeekFrom};
 use std::ops::Range;
-use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rangemap::RangeSet;
@@ -14,8 +12,8 @@ use rangemap::RangeSet;
 use super::{PinnedSource, RemoteFile};
 use crate::error::{During, Fault, Result};
 use crate::resource::{HubAddress, check_digest, redacted};
-use crate::store::{Generation, SparseFile, replaced};
-use crate::worker::{Call, Job, Outcome, Part, Slot};
+use crate::store::Generation;
+use crate::worker::Part;
 
 /// The places of the files that have failed their digests. They are neither fetched nor served again.
 #[derive(Default)]
@@ -67,16 +65,8 @@ impl StatedFile {
     }
 
     /// Hashes the file, whose last piece is written but not entered. Returns what is wrong with it.
-    pub async fn check(&self, remote: &Arc<RemoteFile>, slot: &Slot, generation: Generation) -> Result<Option<Fault>> {
-        let (size, start) = (remote.source.size, self.place.start);
-        let open = move |cached: &SparseFile| {
-            let (mut file, found) = cached.open_to_fill(size)?;
-            file.seek(SeekFrom::Start(start))?;
-            if found == generation { Ok(file) } else { Err(replaced()) }
-        };
-        let (file, job) = (remote.cached.on_disk(open).await?, Job::Digest { size: self.place.end - start });
-        let outcome = remote.fetcher.workers.run(slot, &remote.context.any_access(), job, vec![file]).await?;
-        let Outcome::Digest(actual) = outcome else { return Err(Call::unexpected()) };
+    pub async fn check(&self, remote: &RemoteFile, generation: Generation) -> Result<Option<Fault>> {
+        let actual = remote.prefixes.digest(&remote.cached, generation, self.place.clone()).await?;
         Ok(check_digest(&self.sha256, &actual).during(|| format!("in `{}`", self.shown)).err())
     }
 }
