@@ -379,8 +379,10 @@ impl Resource {
         let Ok((fresh, disk)) = moved else { return false };
         fresh.remotes().iter().for_each(|remote| remote.mark_once_whole());
         self.account.move_to(disk);
-        // Only the old content has the member table that says what was served.
-        self.recall_unfinished(content.as_ref().map(|old| old.remote().cached.with_written(Clone::clone)).as_ref());
+        if fresh.remote().source.states_digests() {
+            // Only the old content has the member table that says what was served.
+            self.recall_unfinished(content.as_ref().map(|old| old.remote().cached.with_written(Clone::clone)).as_ref());
+        }
         *self.content.lock() = Some(fresh);
         content.iter().flat_map(Content::cache_files).for_each(SparseFile::close);
         true

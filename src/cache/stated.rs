@@ -106,8 +106,11 @@ impl Resource {
         if !self.record.is_tree() {
             return if_all_in_doubt(Some(Tree::ROOT));
         }
-        let Ok(Content::Archive(archive)) = self.content() else { return Vec::new() };
-        let Ok(Some(tree)) = archive.cached_tree() else { return Vec::new() };
+        let Some(Content::Archive(archive)) = self.loaded() else { return if_all_in_doubt(None) };
+        let has_had_tree = archive.has_had_tree();
+        let Ok(Some(tree)) = archive.cached_tree() else {
+            return if has_had_tree { if_all_in_doubt(None) } else { Vec::new() };
+        };
         if !self.record.directory {
             return if archive.rests_on_stated_digest(&tree) { if_all_in_doubt(None) } else { Vec::new() };
         }
@@ -136,7 +139,8 @@ impl Resource {
     /// Fails the readers of what went unchecked with a cache file. This waits for the disk.
     pub(super) fn recall_lost(&self) {
         let _turn = self.loading.lock();
-        if let Some(written) = self.loaded().and_then(|content| content.remote().cached.take_lost()) {
+        let content = self.loaded().filter(|content| content.remote().source.states_digests());
+        if let Some(written) = content.and_then(|content| content.remote().cached.take_lost()) {
             self.recall_unfinished(Some(&written));
         }
     }
@@ -144,9 +148,6 @@ impl Resource {
     /// Fails the readers of the files of which a lost copy had only a part, since another copy's digest says nothing
     /// about what they got. Without `written`, that may be any file.
     pub(super) fn recall_unfinished(&self, written: Option<&RangeSet<u64>>) {
-        if !self.loaded().is_some_and(|content| content.remote().source.states_digests()) {
-            return;
-        }
         let nodes = self.served_of(|place| written.is_none_or(|it| it.overlaps(place) && it.gaps(place).count() > 0));
         if !nodes.is_empty() {
             // The files may be fetched again. But a new container must not meet what the kernel still has of them.

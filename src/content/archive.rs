@@ -239,6 +239,11 @@ impl Archive {
         self.table.cached()
     }
 
+    /// Whether there has been a member table. Unlike [`Self::cached_tree`], this does not notice its loss.
+    pub fn has_had_tree(&self) -> bool {
+        self.table.is_made()
+    }
+
     /// Whether [`Self::was_misread`] has already found nothing wrong.
     pub fn is_read_right(&self) -> bool {
         self.is_read_right.load(Ordering::Relaxed)

@@ -252,7 +252,7 @@ impl Spans {
             }
             drop(slot);
             let mut patience = Patience::default();
-            while self.pack.is_still_claimed(places.clone(), &mut patience).await? {}
+            while self.pack.is_still_claimed(places.clone(), &mut patience, std::future::ready(None::<()>)).await? {}
         }
     }
 

@@ -79,13 +79,19 @@ impl<'a> Transfer<'a> {
             return Ok(Some(ending));
         }
         let mut patience = Patience::default();
-        while file.cached.is_still_claimed(self.to_claim(), &mut patience).await? {
+        while file.cached.is_still_claimed(self.to_claim(), &mut patience, self.room_for_copy()).await? {
             file.note_peers_progress();
             if !file.is_wanted() {
                 return Err(unwanted());
             }
         }
         Ok(None)
+    }
+
+    /// Bytes that were served before their stated digest has passed must outlive their cache file.
+    async fn room_for_copy(&self) -> Option<Reservation> {
+        let mut room = self.file.source.states_digests().then(|| Reservation::empty(self.file.context.clone()))?;
+        room.renew(self.file.cached.written_bytes()).await.ok().map(|()| room)
     }
 
     /// The part of the file that this request may write.

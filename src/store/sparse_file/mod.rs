@@ -217,7 +217,7 @@ impl SparseFile {
     /// Returns, once, what was written of an unfinished copy that has gone.
     pub fn take_lost(&self) -> Option<RangeSet<u64>> {
         // Whoever has the journal may be carrying those bytes over to a new file.
-        let _journal = self.has_lost_a_part().then(|| self.lock_journal());
+        let _journal = self.has_lost_a_part().then(|| self.lock_journal())?;
         self.state.lock().lost.take().map(|lost| lost.written)
     }
 

@@ -2,24 +2,24 @@
 //!
 //! Each claims a range before it writes there, by a lock on that range of the file itself. Whatever may still write
 //! through the descriptor therefore keeps the claim. A stopped node's claim cannot be taken from it, since it may go on
-//! writing at any time, so what is proven is copied to a new file and the old one is left to it.
+//! writing at any time, so a new file is begun and the old one is left to it.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use parking_lot::MutexGuard;
 use rangemap::RangeSet;
 
 use super::{SparseFile, replaced};
 use crate::error::Result;
-use crate::store::coverage::Coverage;
 use crate::store::journal::{Journal, News, Record};
-use crate::store::range_lock::{Lock, is_locked};
-use crate::store::{Claim, Generation, Patience};
+use crate::store::range_lock::{Lock, STOPPED_AFTER, is_locked};
+use crate::store::{Claim, Generation, Patience, checksums};
+use crate::worker::Piece;
 
 /// A cache file that is open for writing some ranges.
 pub struct Filling {
@@ -127,42 +127,57 @@ impl SparseFile {
 
     /// Takes in what other nodes have done, and returns whether one is still writing some of `ranges`. If so, it first
     /// waits until it is time to ask again.
-    pub async fn is_still_claimed(self: &Arc<Self>, ranges: RangeSet<u64>, patience: &mut Patience) -> Result<bool> {
-        let so_far = *patience;
+    ///
+    /// If that node is stopped, the file is replaced. Its proven bytes are carried over if `room_for_copy` gives room.
+    pub async fn is_still_claimed(
+        self: &Arc<Self>,
+        ranges: RangeSet<u64>,
+        patience: &mut Patience,
+        room_for_copy: impl Future<Output = Option<impl Send>>,
+    ) -> Result<bool> {
+        let claimed = ranges.clone();
         let look = move |this: &Self| {
-            let heartbeat = this.claimants_heartbeat(&ranges)?;
-            if heartbeat.is_some_and(|heartbeat| so_far.is_spent_at(heartbeat)) {
-                let journal = &mut *this.lock_journal()?;
-                // Another of those who wait may have been first.
-                if this.claimants_heartbeat(&ranges)? == heartbeat {
-                    let path = &*this.path.to_string_lossy();
-                    tracing::warn!(path, "another job is stopped while it writes a cache file, which is replaced");
-                    if let Err(fault) = this.carry_over(journal) {
-                        tracing::warn!(path, error = fault.message, "cannot copy a cache file, which is begun anew");
-                        this.reset(journal);
-                    }
-                }
-            }
+            let heartbeat = this.claimants_heartbeat(&claimed)?;
             this.follow().map(|()| heartbeat)
         };
         let Some(heartbeat) = self.on_disk(look).await? else { return Ok(false) };
+        if patience.is_spent_at(heartbeat) {
+            let room = room_for_copy.await;
+            let may_copy = room.is_some();
+            self.on_disk(move |this| this.replace_stopped(&ranges, heartbeat, may_copy)).await?;
+        }
         patience.pause(heartbeat).await;
         Ok(true)
     }
 
+    fn replace_stopped(&self, ranges: &RangeSet<u64>, heartbeat: SystemTime, may_copy: bool) -> Result<()> {
+        let journal = &mut *self.lock_journal()?;
+        // Another of those who wait may have been first.
+        if self.claimants_heartbeat(ranges)? == Some(heartbeat) {
+            let is_copied = may_copy && self.carry_over(journal).is_ok();
+            let path = &*self.path.to_string_lossy();
+            tracing::warn!(path, is_copied, "another job is stopped while it writes a cache file, which is replaced");
+            if !is_copied {
+                self.reset(journal);
+            }
+        }
+        Ok(())
+    }
+
     /// Replaces the file with one that has its proven bytes, so that a digest still covers those that were served.
     fn carry_over(&self, journal: &mut Journal) -> Result<()> {
-        let (mut old, mut records) = (File::open(&self.path)?, journal.reread()?);
+        let mut old = self.open_intact(journal, File::options().read(true))?.ok_or_else(replaced)?;
+        let (mut records, started) = (journal.reread()?, Instant::now());
         records.retain(|record| matches!(record, Record::Proven(_)));
-        let mut known = Coverage::default();
-        known.apply(records.iter().cloned());
         let size = self.state.lock().size.ok_or_else(replaced)?;
         self.reset(journal);
         let mut new = self.open_or_create(journal, size)?;
-        for range in known.proven {
+        for Piece { range, .. } in checksums::proven_pieces(records.clone()) {
             old.seek(SeekFrom::Start(range.start))?;
             new.seek(SeekFrom::Start(range.start))?;
-            if io::copy(&mut (&old).take(range.end - range.start), &mut new)? < range.end - range.start {
+            let copied = io::copy(&mut (&old).take(range.end - range.start), &mut new)?;
+            // Other nodes wait for the journal meanwhile, and must not take this one for stopped too.
+            if copied < range.end - range.start || started.elapsed() > STOPPED_AFTER / 2 {
                 return Err(replaced());
             }
         }
