@@ -58,7 +58,12 @@ impl Cloud {
 
     #[track_caller]
     fn assert_discreet(&self, message: &str) {
-        let shown = self.node.sh("cat cache/v1/node.log; sidefs cache list --json; sidefs status --json").ok();
+        let server = self.node.server_pid();
+        let script = format!(
+            "cat cache/v1/node.log; sidefs cache list --json; sidefs status --json; sidefs metrics
+             for pid in {server} $(cat /proc/{server}/task/*/children); do cat /proc/$pid/cmdline || true; done"
+        );
+        let shown = self.node.sh(&script).ok();
         assert!(!message.contains("hidden") && !shown.contains("hidden"), "{message}\n{shown}");
     }
 }

@@ -322,6 +322,25 @@ fn a_store_that_redirects_only_get_delivers() {
 }
 
 #[test]
+fn a_store_does_not_vouch_for_what_a_cache_got_before_the_pinned_time() {
+    let (node, store) = (Node::start(), Origin::start());
+    // The query is the age of the cached copy.
+    let (_storage, copy) = counting(|request, _| {
+        Reply::ok("rows").with("ETag", "\"other\"").with("Age", request.target.split_once('?').unwrap().1)
+    });
+    store.intercept(move |request| {
+        request.is_get.then(|| Trouble::Redirect(format!("{copy}?{}", &request.target[1..])))
+    });
+    let [fresh, stale] = ["60", "7200"].map(|age| {
+        let url = store.put(age, "rows");
+        File::open(store.path(age)).unwrap().set_modified(SystemTime::now() - Duration::from_secs(3600)).unwrap();
+        format!("--files {url}#f")
+    });
+    assert_eq!(node.sh(&format!("sidefs run {fresh} -- cat f")).ok(), "rows");
+    assert_has_changed(&node, &stale);
+}
+
+#[test]
 fn a_store_gives_neither_its_next_version_nor_a_blend_from_its_storage() {
     let (node, storage) = (Node::start(), Origin::start());
     let store = store_before(&storage);
